@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TORCH ?= torch==2.13.0
+
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: demo demo-flights test test-deployment lint bench bench-statistics bench-gpu
+
+demo: $(VENV)/.installed
+	mkdir -p demo
+	cd demo && PYTHONPATH=.. $(BIN)/python -m examples.shapes
+	@echo "See the runs with: cd demo && $(BIN)/mlflow ui"
+
+demo-flights: $(VENV)/.installed-examples
+	mkdir -p demo
+	cd demo && PYTHONPATH=.. $(BIN)/python -m examples.flights
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/deployment
+
+# Needs PostgreSQL, Java and Chromium; .ci/run installs them.
+test-deployment: $(VENV)/.installed-deployment
+	$(BIN)/pytest -n 2 --dist worksteal tests/deployment
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.memory
+
+bench-statistics: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.intervals
+	$(BIN)/python -m benchmarks.alarms
+
+# Runs in any Python that has torch, NumPy, SciPy and pandas.
+bench-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
+
+$(VENV)/.installed: setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

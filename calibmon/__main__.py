@@ -1,0 +1,3 @@
+from calibmon.cli.main import main
+
+main()

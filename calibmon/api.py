@@ -1,0 +1,161 @@
+"""Calibration from Python, without MLflow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+
+from calibmon.errors import CalibmonError, Undefined
+from calibmon.settings import Settings, parse_settings
+from calibmon.stats.arrays import to_array, to_tensor
+from calibmon.stats.classes import Label, classes_in_names, encode_labels, factorize, settle_classes
+from calibmon.stats.groups import as_groups
+from calibmon.stats.measure import measure
+from calibmon.stats.predictions import Output, Predictions, Scale
+from calibmon.stats.report import Options, Report
+from calibmon.stats.temperature import find_temperature
+from calibmon.stats.validation import (
+    as_score_matrix,
+    check_scores,
+    check_weights,
+    cluster_keys,
+    epsilon_for,
+    smallest_gap,
+)
+
+__all__ = ["Report", "TemperatureFit", "assess", "fit_temperature"]
+
+
+@dataclass(frozen=True)
+class TemperatureFit:
+    """The temperature, its 95% interval, and what stood for probabilities of exactly 0."""
+
+    temperature: float
+    low: float | None
+    high: float | None
+    epsilon: float
+
+
+def assess(
+    labels: Any,
+    *,
+    probabilities: Any = None,
+    logits: Any = None,
+    classes: Sequence[Label] | None = None,
+    positive: Label | None = None,
+    weights: Any = None,
+    clusters: Any = None,
+    slices: Mapping[str, Any] | pd.DataFrame | None = None,
+    bins: int = Settings.bins,
+    resamples: int = Settings.resamples,
+    seed: int = Settings.seed,
+    epsilon: float | None = None,
+    unknown_labels: Literal["error", "wrong"] = "error",
+) -> Report:
+    """Measure how well `probabilities` or `logits` are calibrated against `labels`.
+
+    Scores have a column per class, or a single column for the positive class. Columns follow
+    `classes`, else a DataFrame's column names, else the sorted labels. A missing label leaves its
+    row out of the metrics that need one. `resamples=0` leaves out the intervals.
+    """
+    settings = parse_settings(
+        {"classes": classes, "positive": positive, "bins": bins, "resamples": resamples}
+        | {"seed": seed, "epsilon": epsilon, "unknown_labels": unknown_labels}
+    )
+    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    groups = {
+        str(name): as_groups(_column(values, f"values of {name!r}", len(predictions)))
+        for name, values in ({} if slices is None else slices).items()
+    }
+    return measure(replace(predictions, slices=groups), Options.of(settings))
+
+
+def fit_temperature(
+    labels: Any,
+    *,
+    probabilities: Any = None,
+    logits: Any = None,
+    classes: Sequence[Label] | None = None,
+    positive: Label | None = None,
+    weights: Any = None,
+    clusters: Any = None,
+    epsilon: float | None = None,
+) -> TemperatureFit:
+    """Find the T that minimises the log loss of softmax(logits / T).
+
+    The arguments are those of `assess`. Raises `CalibmonError` where the rows define no T.
+    """
+    settings = parse_settings({"classes": classes, "positive": positive, "epsilon": epsilon})
+    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    try:
+        found = find_temperature(predictions)
+    except Undefined as reason:
+        raise Undefined(f"The temperature is undefined: {reason}.") from None
+    return TemperatureFit(found.value, found.low, found.high, predictions.scale.epsilon)
+
+
+def _predictions(
+    labels: Any, probabilities: Any, logits: Any, weights: Any, clusters: Any, settings: Settings
+) -> Predictions:
+    if (probabilities is None) == (logits is None):
+        raise CalibmonError("Give exactly one of `probabilities` and `logits`.")
+    output: Output = "logits" if probabilities is None else "probabilities"
+    given = logits if probabilities is None else probabilities
+    scores = as_score_matrix(
+        given if torch.is_tensor(given) else to_tensor(_numbers(given, output))
+    )
+    check_scores(scores, output)
+    rows, columns = scores.shape
+    codes, distinct = factorize(_column(labels, "labels", rows))
+    names = list(given.columns) if isinstance(given, pd.DataFrame) else []
+    named = settings.classes or classes_in_names(names, distinct)
+    classes, positive = settle_classes(columns, distinct, named, settings.positive)
+    if columns == 1 and positive == 0:
+        classes, positive = classes[::-1], 1
+    used = scores[:, positive, None] if columns == 2 else scores
+    epsilon = settings.epsilon or epsilon_for(
+        1 if output == "logits" else smallest_gap(used), output
+    )
+    if weights is not None:
+        weights = check_weights(
+            _numbers(_column(weights, "weights", rows), "weights").astype(float)
+        )
+    return Predictions(
+        scores,
+        Scale(output, classes, positive, epsilon),
+        encode_labels(codes, distinct, classes, allow_unknown=settings.unknown_labels == "wrong"),
+        weights,
+        None if clusters is None else cluster_keys(_column(clusters, "clusters", rows)),
+    )
+
+
+def _numbers(values: Any, name: str) -> Any:
+    try:
+        array = np.asarray(values)
+        if array.dtype == object and array.ndim == 1 and len(array) and np.ndim(array[0]):
+            array = np.stack(list(array))
+        if array.dtype == object:
+            array = np.where(pd.isna(array), np.nan, array)
+        return array if array.dtype in (np.float16, np.float32) else array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise CalibmonError(
+            f"The {name} must be numbers in rows of equal length: {error}"
+        ) from None
+
+
+def _column(values: Any, name: str, rows: int) -> Any:
+    if torch.is_tensor(values):
+        values = to_array(values)
+    elif not isinstance(values, np.ndarray | pd.Series):
+        values = np.asarray(values, dtype=object)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.shape != (rows,):
+        raise CalibmonError(
+            f"There are {rows:,} rows of scores, but the {name} have shape {values.shape}. "
+            "Give one value per row."
+        )
+    return values
