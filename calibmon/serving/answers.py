@@ -1,0 +1,196 @@
+"""Finding the scores in whatever a model answers, and putting corrected ones in their place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .correction import Array, Correction
+
+
+class NoScores(Exception):
+    """The model gives nothing from which class probabilities follow."""
+
+
+LABELS_ONLY = (
+    "The model answers with labels only, and calibration needs scores. Log the classifier itself, "
+    "with its own MLflow flavour, or a pyfunc whose predict returns a probability per class."
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    scores: Array  # rows x columns
+    rebuild: Callable[[Array], Any]  # the same answer with other scores
+    names: list[Any] = field(default_factory=list)  # of the columns, where they have any
+    output: str | None = None  # what their name says that they are
+
+
+def output_in_name(name: object) -> str | None:
+    text = str(name).lower()
+    if "logit" in text or ("log" in text and "prob" in text):
+        return "logits"
+    return "probabilities" if "prob" in text else None
+
+
+def find_scores(answer: Any, rows: int, keys: Sequence[str] = ()) -> Found | None:
+    """`keys` chooses among the answer's columns or entries."""
+    if _is_records(answer):
+        inner = find_scores(pd.DataFrame(answer), rows, keys)
+        if inner is None:
+            return None
+        return Found(
+            inner.scores,
+            lambda new: inner.rebuild(new).to_dict("records"),
+            inner.names,
+            inner.output,
+        )
+    if isinstance(answer, pd.DataFrame | Mapping | tuple):
+        return _among_parts(answer, rows, keys)
+    return _in_array(answer, rows)
+
+
+def correct_answer(answer: Any, found: Found, correction: Correction) -> Any:
+    """The answer with its scores corrected, and whatever else in it follows from them."""
+    corrected = found.rebuild(correction.in_form_of(found.scores))
+    if _is_records(corrected):
+        return _update_rest(pd.DataFrame(corrected), found, correction).to_dict("records")
+    is_compound = isinstance(answer, pd.DataFrame | Mapping | tuple)
+    return _update_rest(corrected, found, correction) if is_compound else corrected
+
+
+def _is_records(answer: Any) -> bool:
+    return isinstance(answer, list) and bool(answer) and isinstance(answer[0], Mapping)
+
+
+def _parts(answer: Any) -> dict[Any, Any]:
+    return dict(enumerate(answer) if isinstance(answer, tuple) else answer.items())
+
+
+def _with_parts(answer: Any, changed: dict[Any, Any]) -> Any:
+    parts = _parts(answer) | changed
+    if isinstance(answer, pd.DataFrame):
+        return pd.DataFrame(parts, index=answer.index, columns=answer.columns)
+    return tuple(parts.values()) if isinstance(answer, tuple) else parts
+
+
+def _like(original: Any, values: Any) -> Any:
+    if isinstance(original, pd.Series):
+        return pd.Series(values, index=original.index, name=original.name, dtype=original.dtype)
+    if isinstance(original, list):
+        return values.tolist()
+    return original.new_tensor(values) if hasattr(original, "new_tensor") else values
+
+
+def _in_array(answer: Any, rows: int) -> Found | None:
+    values = np.asarray(answer.detach().cpu() if hasattr(answer, "detach") else answer)
+    if values.dtype == object and values.shape == (rows,):
+        inner = (
+            find_scores(list(values), rows)
+            if np.ndim(values[0]) or _is_records([values[0]])
+            else None
+        )
+        if inner is None:
+            return None
+
+        def rebuild(new: Array) -> Any:
+            cells = np.empty(rows, dtype=object)
+            cells[:] = list(new if isinstance(values[0], np.ndarray) else inner.rebuild(new))
+            return _like(answer, cells)
+
+        return Found(inner.scores, rebuild, inner.names)
+    if values.dtype.kind != "f" or not values.size or values.size % rows:
+        return None
+    return Found(values.reshape(rows, -1), lambda new: _like(answer, new.reshape(values.shape)))
+
+
+def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
+    parts = _parts(answer)
+    by_text = {str(key): key for key in parts}
+    if absent := [key for key in keys if key not in by_text]:
+        raise NoScores(f"The model's answer has no {absent[0]!r}; it has {list(by_text)}.")
+    chosen = [by_text[key] for key in keys] or list(parts)
+    found = {key: each for key in chosen if (each := find_scores(parts[key], rows))}
+    if not found:
+        return None
+    named = [key for key in found if output_in_name(key)]
+    wide = [key for key in named or found if found[key].scores.shape[1] > 1]
+    if wide or isinstance(answer, tuple):
+        if len(wide) > 1 and not named and not isinstance(answer, tuple):
+            raise NoScores(f"The model answers with several arrays, {wide}. Name one in `scores`.")
+        key = next((k for k in wide if output_in_name(k) == "logits"), (wide or list(found))[0])
+        inner = found[key]
+        return Found(
+            inner.scores,
+            lambda new: _with_parts(answer, {key: inner.rebuild(new)}),
+            inner.names,
+            output_in_name(key),
+        )
+    columns = [k for k in named if output_in_name(k) == output_in_name(named[0])] or list(found)
+    scores = np.hstack([found[key].scores for key in columns])
+    if len(columns) == 1 and not keys:
+        _refuse_top_label_confidence(
+            scores[:, 0], [parts[key] for key in parts if key not in found]
+        )
+
+    def rebuild(new: Array) -> Any:
+        changed = {key: found[key].rebuild(new[:, [i]]) for i, key in enumerate(columns)}
+        return _with_parts(answer, changed)
+
+    return Found(scores, rebuild, columns, output_in_name(columns[0]))
+
+
+def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
+    """A class's own score orders the predicted labels; the winner's confidence does not."""
+    for labels in others:
+        if np.shape(labels) == score.shape and len(score) > 20:
+            ranges = pd.Series(score).groupby(np.asarray(labels)).agg(["min", "max"])
+            is_top = score.min() >= 1 / max(len(ranges), 2) - 1e-9
+            if len(ranges) > 1 and is_top and ranges["min"].max() < ranges["max"].min():
+                raise NoScores(
+                    "The model answers with the top label and its confidence only. Log one that "
+                    "returns a probability per class or, if that column is the positive class's "
+                    "probability, name it in `scores`."
+                )
+
+
+def _update_rest(answer: Any, found: Found, correction: Correction) -> Any:
+    """Labels, confidences and second spellings of the scores, recognised by their values."""
+    parts = _parts(answer)
+    if all(key in found.names for key in parts):
+        return answer
+    before, after = (
+        correction.uncorrected_logits(found.scores),
+        correction.probabilities(found.scores),
+    )
+    uncorrected = Correction(
+        correction.output, correction.classes, correction.positive, correction.epsilon
+    )
+    confidence = uncorrected.probabilities(found.scores).max(1)
+    changed = {}
+    for key, part in parts.items():
+        if key in found.names:
+            continue
+        if (other := find_scores(part, len(before))) is None:
+            changed[key] = relabel(part, before.argmax(1), after.argmax(1), correction.classes)
+        elif output_in_name(key) and other.scores.shape == found.scores.shape:
+            changed[key] = other.rebuild(correction.in_form_of(found.scores, output_in_name(key)))
+        elif other.scores.shape[1] == 1 and np.allclose(other.scores[:, 0], confidence, atol=1e-6):
+            changed[key] = other.rebuild(after.max(1, keepdims=True).astype(other.scores.dtype))
+    return _with_parts(answer, changed)
+
+
+def relabel(labels: Any, before: Array, after: Array, classes: Sequence[Any]) -> Any:
+    """`labels` moved from the classes `before` to those `after`, if they are such labels."""
+    values = np.asarray(labels)
+    if values.size != len(before) or (before == after).all():
+        return labels
+    for spelling in (np.array(classes), np.arange(len(classes))):
+        if values.dtype == bool and spelling.dtype.kind == "i":
+            spelling = spelling.astype(bool)
+        if (values.ravel().astype(str) == spelling.astype(str)[before]).all():
+            moved = spelling[after].reshape(values.shape)
+            return _like(labels, moved if values.dtype.kind == "U" else moved.astype(values.dtype))
+    return labels

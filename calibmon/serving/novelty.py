@@ -1,0 +1,199 @@
+"""How unlike the reference a row is, as a p-value.
+
+No one score sees every kind of strangeness. Each becomes a p-value on held-out reference rows,
+their weighted reciprocals are summed, and the sum becomes a p-value on the same rows.
+"""
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .correction import Array, log_softmax
+from .views import View, fold
+
+FLAG_LEVEL = 0.01
+FORMAT_VERSION = 1
+
+# A score with a small weight decides only when it is extreme, and so dilutes the others less.
+WEIGHTS = {
+    "input neighbour": 1.0,
+    "input nearness": 0.05,
+    "range": 0.5,
+    "missing": 1.5,
+    "category": 0.5,
+    "hidden neighbour": 0.7,
+    "hidden distance": 0.15,
+    "confidence": 0.25,
+}
+_FARTHEST = 1e6
+_BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Space:
+    """Reference rows in coordinates in which each predicted class is round."""
+
+    centre: Array
+    whitening: Array
+    bank: Array
+    spacing: Array  # how far apart the rows lie around each row of the bank
+
+    def place(self, values: Array) -> Array:
+        return (values - self.centre).astype(np.float32) @ self.whitening
+
+    def nearest(self, points: Array) -> Array:
+        # One product gives |b|^2 - 2 p.b, which orders the bank as the distance does.
+        bank = np.vstack([-2 * self.bank.T, (self.bank**2).sum(1)])
+        padded = np.hstack([points, np.ones((len(points), 1), np.float32)])
+        starts = range(0, len(points), _BLOCK_ROWS)
+        return np.concatenate([(padded[s : s + _BLOCK_ROWS] @ bank).argmin(1) for s in starts])
+
+    def distances(self, values: Array) -> tuple[Array, Array]:
+        """To the nearest reference row, allowing for sparse regions, and to the centre."""
+        points = self.place(values)
+        nearest = self.nearest(points)
+        gap = np.linalg.norm(points - self.bank[nearest], axis=1)
+        # Rounding must not order the many rows that repeat a reference row exactly.
+        return np.round(gap / np.sqrt(self.spacing[nearest]), 3), np.linalg.norm(points, axis=1)
+
+
+@dataclass(frozen=True)
+class Marginals:
+    """Each input column by itself."""
+
+    mean: Array
+    spread: Array
+    lowest: Array
+    highest: Array
+    missing_surprise: Array
+    categories: list[list[str]]  # per text column, most common first
+    category_surprise: list[list[float]]  # with a last entry for an unseen category
+    encoded: list[int]  # how many of each column's categories get a coordinate
+
+    def codes(self, texts: pd.DataFrame) -> list[Array]:
+        """-1 for an unseen category."""
+        spelled = (column.astype(object).fillna("").astype(str) for _, column in texts.items())
+        return [
+            pd.Index(known).get_indexer(cells)
+            for known, cells in zip(self.categories, spelled, strict=True)
+        ]
+
+    def standardised(self, numbers: Array) -> Array:
+        values = ((numbers - self.mean) / self.spread).clip(-_FARTHEST, _FARTHEST)
+        return np.where(np.isnan(values), 0, values)
+
+    def encode(self, numbers: Array, codes: list[Array]) -> Array:
+        hot = [
+            code[:, None] == np.arange(count)
+            for code, count in zip(codes, self.encoded, strict=True)
+        ]
+        return fold(np.hstack([self.standardised(numbers), *hot]))
+
+    def beyond_range(self, numbers: Array) -> Array:
+        excess = np.maximum(numbers - self.highest, self.lowest - numbers) / self.spread
+        return np.minimum(np.fmax(excess - 1e-6, 0), _FARTHEST)
+
+    def missing(self, numbers: Array) -> Array:
+        return np.isnan(numbers) * self.missing_surprise
+
+    def rare(self, codes: list[Array]) -> Array:
+        pairs = zip(codes, self.category_surprise, strict=True)
+        return np.column_stack([np.array(surprise)[code] for code, surprise in pairs])
+
+
+@dataclass(frozen=True)
+class Profile:
+    numeric: list[Any]  # the names of the input columns that it reads
+    categorical: list[Any]
+    marginals: Marginals
+    inputs: Space | None
+    hidden: Space | None
+    held_out: dict[str, Array]  # each score, and "combined", on held-out reference rows, sorted
+
+    def scores(self, view: View, logits: Array) -> dict[str, Array]:
+        """Higher always means stranger."""
+        scores = {"confidence": np.round(-log_softmax(logits).max(1), 9)}
+        codes = self.marginals.codes(view.texts)
+        if view.numbers.size:
+            scores["range"] = self.marginals.beyond_range(view.numbers).max(1)
+            scores["missing"] = self.marginals.missing(view.numbers).max(1)
+        if codes:
+            scores["category"] = self.marginals.rare(codes).max(1)
+        if self.inputs is not None:
+            neighbour, distance = self.inputs.distances(self.marginals.encode(view.numbers, codes))
+            # A blank image is strange for lying too near the centre.
+            scores |= {"input neighbour": neighbour, "input nearness": -np.round(distance, 3)}
+        if self.hidden is not None and view.hidden is not None:
+            neighbour, distance = self.hidden.distances(view.hidden)
+            scores |= {"hidden neighbour": neighbour, "hidden distance": np.round(distance, 3)}
+        return scores
+
+    def evidence(self, scores: dict[str, Array], own: bool = False) -> dict[str, Array]:
+        """Each score's weight over its p-value. `own` says that these are the held-out rows."""
+        return {
+            name: WEIGHTS[name] * _reciprocal_p_value(self.held_out[name], values, own)
+            for name, values in scores.items()
+        }
+
+    def strangeness(self, view: View, logits: Array) -> Array:
+        return np.sum(list(self.evidence(self.scores(view, logits)).values()), axis=0)
+
+    def p_values(self, strangeness: Array, own: bool = False) -> Array:
+        return _p_value(self.held_out["combined"], strangeness, own)
+
+    def save(self, path: Path) -> None:
+        arrays = {f"held_out/{name}": values for name, values in self.held_out.items()}
+        header = {
+            "format_version": FORMAT_VERSION,
+            "numeric": self.numeric,
+            "categorical": self.categorical,
+        }
+        for part in ("marginals", "inputs", "hidden"):
+            for each in fields(getattr(self, part)) if getattr(self, part) else ():
+                value = getattr(getattr(self, part), each.name)
+                (arrays if isinstance(value, np.ndarray) else header)[f"{part}/{each.name}"] = value
+        np.savez(
+            path,
+            allow_pickle=False,
+            header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+            **arrays,
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "Profile":
+        with np.load(path, allow_pickle=False) as archive:
+            stored = dict(archive) | json.loads(archive["header"].tobytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise NewerFormat(path.name, stored["format_version"])
+
+        def part(name: str) -> dict[str, Any]:
+            return {k.partition("/")[2]: v for k, v in stored.items() if k.startswith(f"{name}/")}
+
+        inputs, hidden = (
+            Space(**part(name)) if part(name) else None for name in ("inputs", "hidden")
+        )
+        marginals = Marginals(**part("marginals"))
+        return cls(
+            stored["numeric"], stored["categorical"], marginals, inputs, hidden, part("held_out")
+        )
+
+
+class NewerFormat(ValueError):
+    """Its arguments are a stored file's name and its format version."""
+
+
+def _p_value(held_out: Array, values: Array, own: bool) -> Array:
+    """The share of rows at least as strange, the row itself included."""
+    as_strange = len(held_out) - np.searchsorted(held_out, values)
+    return as_strange / len(held_out) if own else (as_strange + 1) / (len(held_out) + 1)
+
+
+def _reciprocal_p_value(held_out: Array, values: Array, own: bool) -> Array:
+    """It keeps growing past the strangest held-out row, so that far rows stay apart from near."""
+    tail = held_out[-max(5, len(held_out) // 50) :]
+    beyond = np.maximum(values - held_out[-1], 0) / max(float((tail - tail[0]).mean()), 1e-3)
+    return (1 + beyond.astype(np.float64)) ** 2 / _p_value(held_out, values, own)

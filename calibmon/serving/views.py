@@ -1,0 +1,85 @@
+"""Rows as the novelty score sees them: a bounded number of values, whatever the input's size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .correction import Array
+
+WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class View:
+    numbers: Array  # rows x values, with NaN for missing ones
+    texts: pd.DataFrame
+    hidden: Array | None
+
+    def take(self, rows: Array | slice) -> "View":
+        hidden = None if self.hidden is None else self.hidden[rows]
+        return View(self.numbers[rows], self.texts.iloc[rows], hidden)
+
+
+def holds_tensors(column: pd.Series) -> bool:
+    return column.dtype == object and len(column) > 0 and np.ndim(column.iloc[0]) > 0
+
+
+def view_of(
+    data: Any, numeric: Sequence[Any], categorical: Sequence[Any], hidden: Array | None, rows: int
+) -> View:
+    """`data` is what the model takes: a frame, a dictionary of arrays, or one array."""
+    names = [*numeric, *categorical]
+    if not names:
+        data = pd.DataFrame(index=range(rows))
+    elif isinstance(data, dict):
+        data = pd.DataFrame({name: list(values) for name, values in data.items()})
+    elif not isinstance(data, pd.DataFrame) and categorical:
+        data = pd.DataFrame(np.reshape(data, (rows, -1)), columns=names)
+    if not isinstance(data, pd.DataFrame):
+        numbers, texts = np.reshape(data, (rows, -1)), pd.DataFrame(index=range(rows))
+    elif not categorical and not set(numeric) <= set(data.columns):  # a tensor in another form
+        numbers, texts = _numbers(data), data.iloc[:, :0]
+    else:
+        data = data.set_axis(names, axis=1) if data.shape[1] == len(names) == 1 else data
+        numbers, texts = _numbers(data[list(numeric)]), data[list(categorical)]
+    # The direction of a hidden vector says what the network saw; its length mostly how clearly.
+    if hidden is not None:
+        hidden = fold(hidden)
+        hidden = hidden / (np.linalg.norm(hidden, axis=1, keepdims=True) + 1e-12)
+    return View(fold(numbers), texts.reset_index(drop=True), hidden)
+
+
+def _numbers(frame: pd.DataFrame) -> Array:
+    if not any(holds_tensors(frame[name]) for name in frame.columns[frame.dtypes == "object"]):
+        return frame.to_numpy(np.float64, na_value=np.nan)
+    parts = (
+        np.stack(c.to_numpy()) if holds_tensors(c) else c.to_numpy(float) for _, c in frame.items()
+    )
+    return np.hstack([part.reshape(len(frame), -1) for part in parts])
+
+
+def fold(values: Any) -> Array:
+    """At most WIDTH columns. Summing wider rows with fixed random signs keeps distances."""
+    rows, width = values.shape
+    sparse = hasattr(values, "tocoo")
+    if width <= WIDTH:
+        return np.asarray(values.toarray() if sparse else values, dtype=np.float64)
+    if sparse:
+        cells = values.tocoo()
+        slots = cells.row.astype(np.int64) * WIDTH + cells.col % WIDTH
+        return np.bincount(slots, cells.data * _signs(cells.col), rows * WIDTH).reshape(rows, WIDTH)
+    signed = np.nan_to_num(values * _signs(np.arange(width)), copy=False)
+    whole = width - width % WIDTH
+    folded = signed[:, :whole].reshape(rows, -1, WIDTH).sum(1, dtype=np.float64)
+    folded[:, : width - whole] += signed[:, whole:]
+    return folded
+
+
+def _signs(positions: Array) -> Array:
+    """A hash, since a random generator's stream may change between NumPy versions."""
+    mixed = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.where(mixed >> np.uint64(63), np.float32(1), np.float32(-1))
