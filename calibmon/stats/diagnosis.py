@@ -1,0 +1,217 @@
+"""From the estimates to a verdict: what is wrong, what may have caused it, and what would help."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import expit, logit
+
+from calibmon.stats.calibration_test import Departure
+from calibmon.stats.cells import Cells
+from calibmon.stats.estimate import Estimate, critical_value
+from calibmon.stats.logistic import BACKWARDS
+from calibmon.stats.predictions import Scale
+
+Verdict = Literal[
+    "calibrated",
+    "too high",
+    "too low",
+    "too extreme",
+    "too timid",
+    "shifted and scaled",
+    "bent",
+    "backwards",
+    "too few rows",
+]
+
+# A fault needs this much evidence, and this size in log-odds (or in the slope's logarithm).
+_SIGNIFICANCE = 0.01
+_MATERIAL = 0.1
+# "Calibrated" needs intervals no wider than this either side.
+_SLOPE_PRECISION = 0.2
+_SHIFT_PRECISION = 0.25
+
+_SHIFT_CAUSES = "a change in how common the outcome is, or resampling or class weights in training"
+_EXTREME_CAUSES = "overfitting, long training, or inputs that predict less well than they did"
+_TIMID_CAUSES = "strong regularisation, label smoothing, or averaging as in a forest"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Verdict
+    summary: str
+    causes: str | None = None
+    method: str | None = None  # the correction that would help
+    rows_needed: int | None = None
+
+    @property
+    def is_fault(self) -> bool:
+        return self.verdict not in ("calibrated", "too few rows")
+
+    def __str__(self) -> str:
+        causes = f" Possible causes: {self.causes}." if self.causes else ""
+        cure = f" Try: calibmon recalibrate --method {self.method}" if self.method else ""
+        return self.summary + causes + cure
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The little that a verdict needs to know about the rows themselves."""
+
+    predicted: float
+    observed: float
+    quantiles: list[float]  # of the probability: 0.2%, 10%, 90% and 99.8%
+    clusters: int | None
+
+    @classmethod
+    def of(cls, cells: Cells) -> "Spread":
+        return cls(
+            float(cells.probability @ cells.weight / cells.total),
+            float(cells.by_outcome[:, 1].sum() / cells.total),
+            expit(cells.quantiles([0.002, 0.1, 0.9, 0.998])).tolist(),
+            cells.clusters,
+        )
+
+
+def actual_probability(predicted: float, intercept: float, slope: float) -> float:
+    return float(expit(intercept + slope * logit(predicted)))
+
+
+def diagnose(
+    estimates: Mapping[str, Estimate],
+    spread: Spread,
+    bend: Departure | None,
+    scale: Scale,
+    p_value: float,
+) -> Diagnosis:
+    """`p_value` is the calibration test's, after any correction for looking at many groups."""
+    slope, shift = estimates.get("slope"), estimates.get("intercept_in_the_large")
+    if scale.binary and slope and slope.value < 0 and slope.excludes(0) and p_value < _SIGNIFICANCE:
+        return Diagnosis("backwards", f"Backwards: {BACKWARDS}.")
+    shift_size, shift_errors = _departure(shift, 0, lambda value: value)
+    slope_size, slope_errors = _departure(slope, 1, lambda value: math.log(max(value, 1e-9)))
+    certain = critical_value(spread.clusters, 1 - _SIGNIFICANCE)
+    shifted, scaled = shift_errors > certain, slope_errors > certain
+    bend_size = bend.size if bend and bend.p_value < _SIGNIFICANCE else 0
+    bent = bend_size >= _MATERIAL
+    if p_value < _SIGNIFICANCE:
+        if (shifted or scaled) and not (bent and bend_size > max(shift_size, slope_size)):
+            return _line_fault(estimates, spread, scale, shifted, scaled, bent)
+        if bent:
+            return Diagnosis(
+                "bent",
+                "The calibration curve bends in a way that neither slope nor intercept explains.",
+                "a missing nonlinear term, or groups that behave differently (look at `slice`); "
+                "no correction of slope or intercept mends it",
+            )
+        if shift is None and estimates.get("label_coverage", Estimate(1)).value == 1:
+            return _one_outcome(spread, scale)
+    suspect = max(shift_errors, slope_errors) > critical_value(spread.clusters)
+    return _no_fault(estimates, spread, suspect, detected=p_value < _SIGNIFICANCE)
+
+
+def _departure(
+    found: Estimate | None, ideal: float, on_scale: Callable[[float], float]
+) -> tuple[float, float]:
+    """Its size, and how many standard errors it is; nothing if it is too small to matter."""
+    size = abs(on_scale(found.value)) if found else 0
+    if found is None or not found.error or size < _MATERIAL:
+        return 0, 0
+    return size, abs(found.value - ideal) / found.error
+
+
+def _line_fault(
+    estimates: Mapping[str, Estimate],
+    spread: Spread,
+    scale: Scale,
+    shifted: bool,
+    scaled: bool,
+    bent: bool,
+) -> Diagnosis:
+    shift = estimates["intercept_in_the_large"].value
+    intercept = estimates["intercept"] if scaled else Estimate(shift)
+    slope = estimates["slope"].value if scaled else 1.0
+    level: Verdict = "too high" if shift < 0 else "too low"
+    steepness: Verdict = "too extreme" if slope < 1 else "too timid"
+    faults, causes = [], []
+    if shifted:
+        faults.append(f"{level} overall")
+        by_class = _EXTREME_CAUSES if shift < 0 else _TIMID_CAUSES
+        causes.append(_SHIFT_CAUSES if scale.binary else by_class)
+    if scaled:
+        faults.append(steepness)
+        if scale.binary or not shifted:
+            causes.append(_EXTREME_CAUSES if slope < 1 else _TIMID_CAUSES)
+    # A temperature is a slope through even odds, so it suffices where the joint intercept is 0.
+    needs_intercept = intercept.excludes(0) and abs(intercept.value) >= _MATERIAL
+    method = "intercept" if not scaled else "platt" if needs_intercept else "temperature"
+    examples = _examples(spread, (0.1, 0.9) if scaled else (0.2, 0.5, 0.8))
+    actual = [actual_probability(p, intercept.value, slope) for p in examples]
+    summary = (
+        f"{_subject(scale)} is {' and '.join(faults)}: a predicted {_series(examples)} "
+        f"comes true about {_series(actual)} of the time."
+    )
+    if bent:
+        summary += " The curve also bends beyond that."
+    verdict: Verdict = (
+        "shifted and scaled" if shifted and scaled else level if shifted else steepness
+    )
+    return Diagnosis(verdict, summary, "; ".join(causes), method if scale.binary else "temperature")
+
+
+def _one_outcome(spread: Spread, scale: Scale) -> Diagnosis:
+    never = spread.observed == 0
+    verdict: Verdict = "too high" if never else "too low"
+    expected = _percent(spread.predicted)
+    return Diagnosis(
+        verdict,
+        f"{_subject(scale)} is {verdict} overall: the mean prediction is {expected}, "
+        f"and it {'never' if never else 'always'} came true.",
+        "labels that are incomplete so far, or rows that were selected by their outcome",
+    )
+
+
+def _no_fault(
+    estimates: Mapping[str, Estimate], spread: Spread, suspect: bool, detected: bool
+) -> Diagnosis:
+    rows = estimates["labelled_rows"].value
+    slope, shift = estimates.get("slope"), estimates.get("intercept_in_the_large")
+    constant = spread.quantiles[0] == spread.quantiles[-1]
+    if shift and shift.error is not None and (constant or (slope and slope.error is not None)):
+        widths = [shift.error / _SHIFT_PRECISION]
+        if slope and slope.error is not None:
+            widths.append(slope.error / max(slope.value, 1) / _SLOPE_PRECISION)
+        growth = (critical_value(spread.clusters) * max(widths)) ** 2
+        if growth <= 1 and not suspect:
+            finding = "too small to matter" if detected else "within what chance gives"
+            return Diagnosis("calibrated", f"Calibrated: any departure is {finding}.")
+        needed = rows * max(growth, 2 if suspect else 1.2)
+    else:
+        # Without a fit, fall back on the rule of a hundred rows of the rarer outcome.
+        rate = spread.predicted
+        needed = max(100 / max(min(rate, 1 - rate), 1e-4), 2 * rows)
+    rounded = int(float(f"{needed:.2g}"))
+    summary = f"Too few rows to tell: {rows:,.0f} are labelled, and about {rounded:,} are needed."
+    return Diagnosis("too few rows", summary, rows_needed=rounded)
+
+
+def _subject(scale: Scale) -> str:
+    return f"The risk of {scale.event!r}" if scale.binary else "Confidence"
+
+
+def _examples(spread: Spread, usual: tuple[float, ...]) -> list[float]:
+    """Round probabilities, unless the model hardly ever gives them."""
+    lowest, low, high, highest = spread.quantiles
+    if lowest <= usual[0] and usual[-1] <= highest:
+        return list(usual)
+    return sorted({min(max(float(f"{p:.2g}"), 1e-6), 0.99) for p in (low, high)})
+
+
+def _percent(probability: float) -> str:
+    return f"{100 * probability:.2g}%" if probability < 0.99 else f"{probability:.1%}"
+
+
+def _series(probabilities: list[float]) -> str:
+    *first, last = map(_percent, probabilities)
+    return f"{', '.join(first)} or {last}" if first else last

@@ -1,0 +1,215 @@
+"""A summary -> every metric."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from calibmon.errors import CalibmonError, Undefined
+from calibmon.stats import drift, ece
+from calibmon.stats.calibration_test import Departure, bend_beyond, calibration_p_value
+from calibmon.stats.cells import Cells
+from calibmon.stats.classwise import class_table, macro_auroc
+from calibmon.stats.diagnosis import Diagnosis, Spread, diagnose
+from calibmon.stats.estimate import Estimate
+from calibmon.stats.logistic import fit_line, fit_shift
+from calibmon.stats.predictions import RowSource, Scale
+from calibmon.stats.ranking import Ranked, binary_auroc
+from calibmon.stats.report import Curves, Options, Reference, Report
+from calibmon.stats.spline import smooth_curve
+from calibmon.stats.summary import OutcomeSummary, Summary
+from calibmon.stats.temperature import binary_temperature, multiclass_temperature
+from calibmon.stats.totals import Totals
+
+_NEED_LABELS = (
+    *("ece", "ece_top_label", "ece_classwise", "ece_equal_mass", "ece_smooth", "mce"),
+    *("ece_noise_floor", "calibration_p_value", "slope", "intercept", "intercept_in_the_large"),
+    *("accuracy", "overconfidence", "brier", "log_loss", "auroc", "spiegelhalter_z", "temperature"),
+)
+_WORST_CLASSES = 6
+
+
+class Measurement:
+    """Every metric of a summary. `report` adds the verdict and the curves.
+
+    A multiclass model's temperature and the interval of its AUROC need the rows of `source`.
+    """
+
+    def __init__(
+        self, summary: Summary, scale: Scale, options: Options, source: RowSource | None = None
+    ) -> None:
+        self._summary, self._scale, self._options, self._source = summary, scale, options, source
+        self.estimates: dict[str, Estimate] = {}
+        self.undefined: dict[str, str] = {}
+        self._cells: Cells | None = None
+        self._bend: Departure | None = None
+        # From the calibration test's p-value, which slices adjust, to the verdict.
+        self.diagnoser: Callable[[float], Diagnosis] | None = None
+        self._per_class: pd.DataFrame | None = None
+        if summary.confidence is None:
+            raise CalibmonError("Every weight is 0. Give at least one row a positive weight.")
+        self._count(summary)
+        if summary.novelty is not None:
+            self._novelty(summary.novelty.totals)
+        if summary.outcomes is None:
+            names = (*_NEED_LABELS, "observed_rate") if scale.binary else _NEED_LABELS
+            self.undefined = dict.fromkeys(names, "no row has a label")
+            return
+        self._cells = cells = Cells(summary.outcomes.histogram)
+        ranked = Ranked.of(cells)
+        self._means(summary.outcomes)
+        self._binned_errors(summary.outcomes, cells, ranked)
+        self._fits(cells)
+        self._tests(summary.outcomes, cells)
+        self._by_class(summary.outcomes, cells, ranked)
+        self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, scale)
+
+    def report(self, reference: Reference | None = None) -> Report:
+        outcomes, cells, seen = self._summary.outcomes, self._cells, self._summary.confidence
+        assert seen is not None
+        confidence = drift.Confidence.of(seen)
+        drifted = drift.compare(confidence, reference.confidence) if reference else {}
+        report = Report(
+            self._scale,
+            self._options,
+            self.estimates | drifted,
+            self.undefined,
+            confidence,
+            seen.totals.clusters,
+            novelty_grid=self._summary.novelty.grid if self._summary.novelty else None,
+        )
+        if outcomes is None or cells is None or self.diagnoser is None:
+            return report
+        curves = Curves(
+            ece.reliability_table(outcomes.bins, cells),
+            ece.equal_mass_table(cells, self._options.bins),
+            smooth_curve(cells),
+        )
+        return replace(
+            report,
+            diagnosis=self.diagnoser(self.estimates["calibration_p_value"].value),
+            curves=curves,
+            per_class=self._per_class,
+            worst_classes=self._worst_classes(outcomes),
+        )
+
+    @contextmanager
+    def _defining(self, *names: str) -> Iterator[None]:
+        try:
+            yield
+        except Undefined as reason:
+            self.undefined |= {name: str(reason) for name in names if name not in self.estimates}
+
+    def _count(self, summary: Summary) -> None:
+        binary = self._scale.binary
+        counts = {
+            "rows": summary.rows,
+            "labelled_rows": summary.labelled_rows,
+            "label_coverage": summary.labelled_rows / summary.rows,
+            "clipped_rows": summary.clipped_rows,
+        }
+        if binary:
+            counts["positives"] = summary.positives
+        if summary.unknown_rows:
+            counts["unknown_label_rows"] = summary.unknown_rows
+        self.estimates |= {name: Estimate(count) for name, count in counts.items()}
+        assert summary.confidence is not None
+        totals = summary.confidence.totals
+        self.estimates["mean_confidence"] = totals.share("confidence")
+        self.estimates["high_confidence_share"] = totals.proportion("high_confidence")
+        if binary:
+            # It stands beside the observed rate, so it takes the same rows where there are any.
+            rows = summary.outcomes or summary.confidence
+            self.estimates["mean_predicted"] = rows.totals.share("predicted")
+
+    def _novelty(self, totals: Totals) -> None:
+        self.estimates["ood_share"] = totals.proportion("flagged")
+        self.estimates["ood_confident_share"] = totals.proportion("flagged_confident")
+        if flagged := totals.mean("flagged"):
+            self.estimates["ood_confidence"] = Estimate(totals.mean("flagged_confidence") / flagged)
+        else:
+            self.undefined["ood_confidence"] = "no row is flagged"
+
+    def _means(self, outcomes: OutcomeSummary) -> None:
+        totals, binary = outcomes.totals, self._scale.binary
+        self.estimates["accuracy"] = totals.proportion("correct")
+        self.estimates["overconfidence"] = totals.symmetric("overconfidence")
+        self.estimates["brier"] = totals.positive("brier")
+        if binary:
+            self.estimates["observed_rate"] = totals.proportion("happened")
+        if self._summary.unknown_rows and not binary:
+            self.undefined["log_loss"] = "the model gives no probability to some of the labels"
+        else:
+            self.estimates["log_loss"] = totals.positive("log_loss")
+
+    def _binned_errors(self, outcomes: OutcomeSummary, cells: Cells, ranked: Ranked) -> None:
+        bins, resamples, seed = self._options.bins, self._options.resamples, self._options.seed
+        variants = {
+            "ece": (outcomes.bins.gaps(), ece.equal_width_membership(cells.probability, bins)),
+            "ece_equal_mass": (
+                ranked.equal_mass_gaps(bins),
+                ece.equal_mass_membership(cells, bins),
+            ),
+        }
+        if self._scale.binary:
+            top_label = outcomes.top_label_bins.gaps(), ece.top_label_membership(cells, bins)
+            variants["ece_top_label"] = top_label
+        for name, (gaps, membership) in variants.items():
+            self.estimates[name] = ece.ece_with_interval(gaps, cells, membership, resamples, seed)
+        self.estimates.setdefault("ece_top_label", self.estimates["ece"])
+        self.estimates["ece_smooth"] = Estimate(ece.smooth_ece(cells))
+        self.estimates["mce"] = Estimate(ece.maximum_gap(outcomes.bins))
+        self.estimates["ece_noise_floor"] = Estimate(ece.noise_floor(outcomes.bins, cells))
+
+    def _fits(self, cells: Cells) -> None:
+        binary = self._scale.binary
+        with self._defining("intercept_in_the_large"):
+            self.estimates["intercept_in_the_large"] = fit_shift(cells)
+        with self._defining("slope", "intercept", *(["temperature"] if binary else [])):
+            line = fit_line(cells)
+            self.estimates |= {"slope": line.slope, "intercept": line.intercept}
+            self._bend = bend_beyond(cells, line)
+            if binary:
+                self.estimates["temperature"] = binary_temperature(cells, line)
+        if not binary and self._source is not None:
+            with self._defining("temperature"):
+                self.estimates["temperature"] = multiclass_temperature(self._source)
+
+    def _tests(self, outcomes: OutcomeSummary, cells: Cells) -> None:
+        self.estimates["calibration_p_value"] = Estimate(calibration_p_value(cells))
+        totals, lean = outcomes.totals, 1 - 2 * cells.probability[:, None]
+        (design_effect,) = cells.design_effect(cells.residuals(cells.probability, lean))
+        variance = totals.mean("spiegelhalter_variance") * design_effect / totals.weight
+        if variance > 0:
+            z = totals.mean("spiegelhalter") / math.sqrt(variance)
+            self.estimates["spiegelhalter_z"] = Estimate(z)
+        else:
+            self.undefined["spiegelhalter_z"] = "every score is 0, 0.5 or 1"
+
+    def _by_class(self, outcomes: OutcomeSummary, cells: Cells, ranked: Ranked) -> None:
+        histogram, bins = outcomes.class_histogram, outcomes.class_bins
+        with self._defining("auroc"):
+            if histogram is None or bins is None:
+                self.estimates["ece_classwise"] = self.estimates["ece"]
+                self.estimates["auroc"] = binary_auroc(cells, ranked)
+                return
+            self._per_class = table = class_table(histogram, bins, self._scale.classes)
+            self.estimates["ece_classwise"] = Estimate(float(table["ece"].mean()))
+            rows = self._source if self._options.resamples else None
+            self.estimates["auroc"] = macro_auroc(table, histogram, rows)
+
+    def _worst_classes(self, outcomes: OutcomeSummary) -> dict[str, pd.DataFrame]:
+        table, histogram, bins = self._per_class, outcomes.class_histogram, outcomes.class_bins
+        if table is None or histogram is None or bins is None:
+            return {}
+        excess = (table["ece"] - table["ece_noise_floor"]).to_numpy()
+        return {
+            str(table["class"][event]): ece.reliability_table(
+                bins.only(event), Cells(histogram, event)
+            )
+            for event in np.argsort(-excess, kind="stable")[:_WORST_CLASSES].tolist()
+        }

@@ -1,0 +1,121 @@
+"""A model's scores on some rows, with what is known about those rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+
+from calibmon.stats.arrays import Array, to_tensor
+from calibmon.stats.classes import Label
+
+Output = Literal["probabilities", "logits"]
+Sum = TypeVar("Sum")
+
+# Blocks fit a CPU's cache; a GPU wants few, large kernels.
+_CPU_BLOCK_VALUES = 2**17
+_DEVICE_BLOCK_VALUES = 2**24
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How to read a model's scores. It is settled once per model."""
+
+    output: Output
+    classes: tuple[Label, ...]
+    positive: int | None  # the index of the positive class; None with more than two classes
+    epsilon: float  # what stands for a probability of exactly 0 inside a logarithm
+
+    @property
+    def binary(self) -> bool:
+        return self.positive is not None
+
+    @property
+    def event(self) -> str:
+        """What the calibrated probability is the probability of."""
+        return "top label right" if self.positive is None else str(self.classes[self.positive])
+
+
+@dataclass(frozen=True)
+class Predictions:
+    scores: torch.Tensor  # rows x columns, as the model gave them; one column scores class 1
+    scale: Scale
+    labels: Array  # class indices, UNLABELLED or UNKNOWN
+    weights: Array | None = None
+    clusters: Array | None = None  # a 64-bit key per row, the same in every batch
+    slices: Mapping[str, pd.Categorical] = field(default_factory=dict)
+    novelty: Array | None = None  # p-values; NaN where a row has none
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Array | slice) -> "Predictions":
+        index = rows if isinstance(rows, slice) else to_tensor(rows).to(self.scores.device)
+        return replace(
+            self,
+            scores=self.scores[index],
+            labels=self.labels[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            clusters=None if self.clusters is None else self.clusters[rows],
+            slices={name: groups[rows] for name, groups in self.slices.items()},
+            novelty=None if self.novelty is None else self.novelty[rows],
+        )
+
+    def total(self, part: "Callable[[Predictions], Sum]") -> Sum:
+        return part(self)
+
+    def head(self) -> "Predictions":
+        return self
+
+    def where(self, keep: Array) -> "Predictions":
+        return self if keep.all() else self.take(keep)
+
+    def with_known_labels(self) -> "Predictions":
+        """The rows that a correction can learn from."""
+        return self.where((self.labels >= 0) & (self.weight_array() > 0))
+
+    def blocks(self, least_values: int = 0) -> Iterator["Predictions"]:
+        for rows in block_slices(self.scores, least_values):
+            yield self.take(rows)
+
+    def weight_array(self) -> Array:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    def on_device(self, values: Array) -> torch.Tensor:
+        return to_tensor(values).to(self.scores.device)
+
+
+class RowSource(Protocol):
+    """Rows that can be passed over again and again: in memory, in a file or on a cluster."""
+
+    @property
+    def scale(self) -> Scale: ...
+
+    def total(self, part: Callable[[Predictions], Sum]) -> Sum:
+        """`add_up` of `part` over the chunks."""
+
+    def head(self) -> Predictions:
+        """The first chunk."""
+
+
+def add(first: Any, second: Any) -> Any:
+    """None is the empty sum, and dictionaries add by key."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, dict):
+        return first | {key: add(first.get(key), value) for key, value in second.items()}
+    return first + second
+
+
+def add_up(parts: Iterable[Any]) -> Any:
+    return reduce(add, parts, None)
+
+
+def block_slices(scores: torch.Tensor, least_values: int = 0) -> Iterator[slice]:
+    values = _CPU_BLOCK_VALUES if scores.device.type == "cpu" else _DEVICE_BLOCK_VALUES
+    step = max(1, max(values, least_values) // max(2, scores.shape[1]))
+    for start in range(0, len(scores), step):
+        yield slice(start, start + step)

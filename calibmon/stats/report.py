@@ -1,0 +1,91 @@
+"""What a measurement found."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from calibmon.errors import Undefined
+from calibmon.settings import Settings
+from calibmon.stats.accuracy import AccuracyModel
+from calibmon.stats.arrays import Array
+from calibmon.stats.diagnosis import Diagnosis, actual_probability
+from calibmon.stats.drift import Confidence
+from calibmon.stats.estimate import Estimate
+from calibmon.stats.predictions import Scale
+
+
+@dataclass(frozen=True)
+class Options:
+    bins: int
+    resamples: int
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Options":
+        return cls(settings.bins, settings.resamples, settings.seed)
+
+
+def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float]:
+    metrics = {}
+    for name, found in estimates.items():
+        metrics[name] = found.value
+        if options.resamples and found.low is not None and found.high is not None:
+            metrics |= {f"{name}_low": found.low, f"{name}_high": found.high}
+    return metrics
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What later batches are compared with."""
+
+    confidence: Confidence
+    metrics: dict[str, float]
+    accuracy: AccuracyModel | None
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Observed against predicted probability, ready to draw."""
+
+    equal_width: pd.DataFrame
+    equal_mass: pd.DataFrame
+    smooth: pd.DataFrame | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    scale: Scale
+    options: Options
+    estimates: dict[str, Estimate]
+    undefined: dict[str, str]  # why each absent metric is absent
+    confidence: Confidence
+    clusters: int | None = None
+    diagnosis: Diagnosis | None = None
+    curves: Curves | None = None
+    per_class: pd.DataFrame | None = None
+    worst_classes: dict[str, pd.DataFrame] = field(default_factory=dict)
+    slices: pd.DataFrame | None = None
+    novelty_grid: Array | None = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric by name, and its interval as NAME_low and NAME_high."""
+        return flatten(self.estimates, self.options)
+
+    @property
+    def positive(self) -> object:
+        """The positive class; None with more than two classes."""
+        return None if self.scale.positive is None else self.scale.classes[self.scale.positive]
+
+    def actual(self, predicted: float) -> float:
+        """How often a prediction comes true, by the fitted slope and intercept."""
+        if "slope" not in self.estimates:
+            raise Undefined(f"There is no calibration line: {self.undefined['slope']}.")
+        line = (self.estimates[name].value for name in ("intercept", "slope"))
+        return actual_probability(predicted, *line)
+
+    def __repr__(self) -> str:
+        names = [name for name in ("rows", "ece", "slope", "intercept") if name in self.estimates]
+        numbers = ", ".join(f"{name}={self.estimates[name].value:.6g}" for name in names)
+        verdict = self.diagnosis.verdict if self.diagnosis else "no labels"
+        return f"Report({numbers}, event={self.scale.event!r}, verdict={verdict!r})"

@@ -1,0 +1,48 @@
+"""The same metrics for each group of rows."""
+
+import numpy as np
+import pandas as pd
+
+from calibmon.stats.arrays import Array
+from calibmon.stats.groups import WHOLE, Group
+from calibmon.stats.measurement import Measurement
+from calibmon.stats.predictions import Scale
+from calibmon.stats.report import Options, flatten
+from calibmon.stats.summary import Summary
+
+
+def slice_table(summaries: dict[Group, Summary], scale: Scale, options: Options) -> pd.DataFrame:
+    """A row per group, worst first.
+
+    Among many groups some look bad by chance, so verdicts rest on Holm-adjusted p-values, and
+    the order on the least ECE that each group's interval admits.
+    """
+    rows, verdicts = [], []
+    for (column, value), summary in sorted(summaries.items()):
+        if (column, value) != WHOLE and summary.confidence is not None:
+            measurement = Measurement(summary, scale, options)
+            rows.append({"slice": column, "value": value} | flatten(measurement.estimates, options))
+            verdicts.append(measurement.diagnoser)
+    table = pd.DataFrame(rows)
+    if "calibration_p_value" not in table:
+        return table.sort_values("mean_confidence", kind="stable", ignore_index=True)
+    adjusted = holm(table["calibration_p_value"].to_numpy())
+    found = [judge(p) if judge else None for judge, p in zip(verdicts, adjusted, strict=True)]
+    table.insert(2, "verdict", [each.verdict if each else "no labels" for each in found])
+    table.insert(3, "adjusted_p_value", adjusted)
+    order = pd.DataFrame(
+        {
+            "fault": [bool(each and each.is_fault) for each in found],
+            "least": table.get("ece_low", 0),
+            "excess": table["ece"] - table["ece_noise_floor"],
+        }
+    ).sort_values(["fault", "least", "excess"], ascending=False)
+    return table.loc[order.index].reset_index(drop=True)
+
+
+def holm(p_values: Array) -> Array:
+    """P-values that hold the chance of any false finding; NaN marks a group without a test."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1)

@@ -1,0 +1,161 @@
+"""One pass over the rows. Summaries of chunks, slices or partitions add up to that of the whole."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+
+from calibmon.serving.novelty import FLAG_LEVEL
+from calibmon.stats.arrays import Array
+from calibmon.stats.bins import Bins, bin_of, snap_to_edges
+from calibmon.stats.classes import UNKNOWN, UNLABELLED
+from calibmon.stats.histogram import COARSE, FINE, Histogram, cell_count, cell_of, sum_by
+from calibmon.stats.predictions import Predictions, add, add_up
+from calibmon.stats.rows import Rows, describe_rows, log_losses
+from calibmon.stats.totals import Totals
+
+HIGH_CONFIDENCE = 0.9 + 1e-12  # the margin keeps 1 - 0.1 from counting as above 0.9
+NOVELTY_GRID = (24, 20)  # decades of the p-value in sixths x twentieths of confidence
+
+
+class _Additive:
+    def __add__(self: Any, other: Any) -> Any:
+        return type(self)(
+            *(add(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        )
+
+
+@dataclass(frozen=True)
+class ConfidenceSummary(_Additive):
+    """Of every row, labelled or not."""
+
+    totals: Totals
+    cells: Array  # weight by cell of the confidence's log-odds
+
+
+@dataclass(frozen=True)
+class OutcomeSummary(_Additive):
+    """Of the labelled rows."""
+
+    totals: Totals
+    histogram: Histogram
+    bins: Bins
+    top_label_bins: Bins
+    class_histogram: Histogram | None
+    class_bins: Bins | None
+
+
+@dataclass(frozen=True)
+class NoveltySummary(_Additive):
+    """Of the rows that have a novelty p-value."""
+
+    totals: Totals
+    grid: Array  # weight by novelty and confidence
+
+
+@dataclass(frozen=True)
+class Summary(_Additive):
+    rows: int
+    labelled_rows: int
+    positives: int
+    unknown_rows: int
+    clipped_rows: int
+    confidence: ConfidenceSummary | None
+    outcomes: OutcomeSummary | None
+    novelty: NoveltySummary | None
+
+
+def summarise(predictions: Predictions, bins: int) -> Summary:
+    # A block must outweigh the per-class histogram that it fills.
+    least_values = 0 if predictions.scale.binary else predictions.scores.shape[1] * 2_000
+    blocks = predictions.blocks(min(least_values, 2**22))
+    return add_up(_summarise_block(block, bins) for block in blocks)
+
+
+def class_outcomes(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    return labels[:, None] == torch.arange(classes, device=labels.device)
+
+
+def _summarise_block(block: Predictions, bins: int) -> Summary:
+    rows = describe_rows(block)
+
+    def rows_of(part: Predictions) -> Rows:
+        return rows if part is block else describe_rows(part)
+
+    counted = block if block.weights is None else block.where(block.weights > 0)
+    labelled = counted.where(counted.labels != UNLABELLED)
+    judged = None if counted.novelty is None else counted.where(~np.isnan(counted.novelty))
+    return Summary(
+        rows=len(block),
+        labelled_rows=int((block.labels != UNLABELLED).sum()),
+        positives=int((block.labels == block.scale.positive).sum()) if block.scale.binary else 0,
+        unknown_rows=int((labelled.labels == UNKNOWN).sum()),
+        clipped_rows=int(rows.clipped.sum()),
+        confidence=_summarise_confidence(counted, rows_of(counted)) if len(counted) else None,
+        outcomes=_summarise_outcomes(labelled, rows_of(labelled), bins) if len(labelled) else None,
+        novelty=_summarise_novelty(judged, rows_of(judged)) if judged else None,
+    )
+
+
+def _summarise_confidence(block: Predictions, rows: Rows) -> ConfidenceSummary:
+    weights = block.on_device(block.weight_array())
+    values = {
+        "confidence": rows.confidence,
+        "high_confidence": rows.confidence > HIGH_CONFIDENCE,
+        "predicted": rows.event.probability[:, 0],
+    }
+    cells = sum_by(cell_of(rows.confidence_log_odds, FINE), weights, cell_count(FINE))
+    return ConfidenceSummary(Totals.of(values, weights, block.clusters), cells)
+
+
+def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
+    assert block.novelty is not None
+    weights, p_values = block.on_device(block.weight_array()), block.on_device(block.novelty)
+    flagged = p_values <= FLAG_LEVEL
+    values = {
+        "flagged": flagged,
+        "flagged_confidence": flagged * rows.confidence,
+        "flagged_confident": flagged & (rows.confidence > HIGH_CONFIDENCE),
+    }
+    height, width = NOVELTY_GRID
+    level = (-6 * p_values.log10() + 1e-9).long().clamp_(max=height - 1)
+    grid = sum_by(level * width + bin_of(rows.confidence, width), weights, height * width)
+    return NoveltySummary(Totals.of(values, weights, block.clusters), grid.reshape(NOVELTY_GRID))
+
+
+def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSummary:
+    labels, weights = block.on_device(block.labels), block.on_device(block.weight_array())
+    happened, correct = rows.happened(labels, block.scale), labels == rows.predicted
+    probability = rows.event.probability[:, 0]
+    residual, lean = happened.double() - probability, 1 - 2 * probability
+    snapped = snap_to_edges(rows.event.probability, bins)
+    event_bins = top_label_bins = Bins.of(snapped, happened[:, None], weights, bins)
+    class_histogram = class_bins = None
+    if rows.classwise is None:
+        brier = residual**2
+        confidence = torch.maximum(snapped, 1 - snapped)
+        top_label_bins = Bins.of(confidence, correct[:, None], weights, bins)
+    else:
+        each = class_outcomes(labels, len(block.scale.classes))
+        brier = (rows.classwise.probability - each.double()).square_().sum(1) + (labels == UNKNOWN)
+        class_histogram = Histogram.of(rows.classwise, each, weights, COARSE)
+        class_bins = Bins.of(snap_to_edges(rows.classwise.probability, bins), each, weights, bins)
+    values = {
+        "correct": correct,
+        "overconfidence": rows.confidence - correct.double(),
+        "predicted": probability,
+        "happened": happened,
+        "brier": brier,
+        "log_loss": log_losses(rows, labels, block.scale),
+        "spiegelhalter": residual * lean,
+        "spiegelhalter_variance": lean**2 * probability * (1 - probability),
+    }
+    return OutcomeSummary(
+        Totals.of(values, weights, block.clusters),
+        Histogram.of(rows.event, happened[:, None], weights, FINE, block.clusters),
+        event_bins,
+        top_label_bins,
+        class_histogram,
+        class_bins,
+    )

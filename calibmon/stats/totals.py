@@ -1,0 +1,114 @@
+"""Weighted sums of per-row values, with what their sampling variance needs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+
+from calibmon.stats import estimate
+from calibmon.stats.arrays import Array, to_array
+from calibmon.stats.estimate import Estimate
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Adds up over chunks. Entry 0 of each array belongs to the constant 1, so it sums weights."""
+
+    names: tuple[str, ...]
+    rows: int
+    sums: Array  # of w * v
+    squared_weight_sums: Array  # of w^2 * v
+    squares: Array  # of (w * v)^2
+    cluster_sums: tuple[pd.DataFrame, ...]  # of w * v by cluster; a cluster may span pieces
+
+    @classmethod
+    def of(
+        cls, values: Mapping[str, torch.Tensor], weights: torch.Tensor, clusters: Array | None
+    ) -> "Totals":
+        weighted = weights.new_empty((len(values) + 1, len(weights)))
+        weighted[0] = weights
+        for index, column in enumerate(values.values(), start=1):
+            torch.mul(column, weights, out=weighted[index])
+        pieces: tuple[pd.DataFrame, ...] = ()
+        if clusters is not None:
+            pieces = (pd.DataFrame(to_array(weighted).T).groupby(clusters, sort=False).sum(),)
+        products = to_array(weighted @ weighted.T)
+        sums = to_array(weighted.sum(1))
+        return cls(("weight", *values), len(weights), sums, products[0], np.diag(products), pieces)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            self.names,
+            self.rows + other.rows,
+            self.sums + other.sums,
+            self.squared_weight_sums + other.squared_weight_sums,
+            self.squares + other.squares,
+            self.cluster_sums + other.cluster_sums,
+        )
+
+    @property
+    def weight(self) -> float:
+        return float(self.sums[0])
+
+    @property
+    def clusters(self) -> int | None:
+        return len(self._by_cluster) if self.cluster_sums else None
+
+    @cached_property
+    def critical(self) -> float:
+        return estimate.critical_value(self.clusters)
+
+    @cached_property
+    def _by_cluster(self) -> Array:
+        return pd.concat(self.cluster_sums).groupby(level=0).sum().to_numpy()
+
+    def mean(self, name: str) -> float:
+        return float(self.sums[self.names.index(name)] / self.weight)
+
+    def error(self, name: str) -> float:
+        """The standard error of the mean, by cluster where there are clusters."""
+        units = self.clusters or self.rows
+        if units < 2:
+            return math.nan
+        if self.clusters is None:
+            return math.sqrt(self._row_variance(name) * units / (units - 1))
+        weights, sums = self._by_cluster[:, [0, self.names.index(name)]].T
+        leave_one_out = (sums - self.mean(name) * weights) / (self.weight - weights)
+        return math.sqrt(leave_one_out @ leave_one_out * (units - 1) / units)
+
+    def effective_rows(self, name: str) -> float:
+        """How many independent, unweighted rows would give the mean this precisely."""
+        kish = self.weight**2 / float(self.squares[0])
+        if self.clusters is None:
+            return kish
+        by_row, by_cluster = self._row_variance(name), self.error(name) ** 2
+        return kish * by_row / by_cluster if by_cluster > by_row > 0 else kish
+
+    def _row_variance(self, name: str) -> float:
+        index, mean = self.names.index(name), self.mean(name)
+        spread = self.squares[index] - 2 * mean * self.squared_weight_sums[index]
+        return max(float(spread + mean**2 * self.squares[0]), 0.0) / self.weight**2
+
+    def symmetric(self, name: str, critical: float | None = None) -> Estimate:
+        return estimate.symmetric(self.mean(name), self.error(name), critical or self.critical)
+
+    def share(self, name: str) -> Estimate:
+        """The mean of values between 0 and 1."""
+        found = self.symmetric(name)
+        if found.low is None or found.high is None:
+            return found
+        return replace(found, low=max(found.low, 0.0), high=min(found.high, 1.0))
+
+    def positive(self, name: str) -> Estimate:
+        return estimate.positive(self.mean(name), self.error(name), self.critical)
+
+    def proportion(self, name: str) -> Estimate:
+        share = self.mean(name)
+        variance = self._row_variance(name) if self.clusters is None else self.error(name) ** 2
+        varies = variance > 0 and 1e-12 < share < 1 - 1e-12
+        rows = share * (1 - share) / variance if varies else self.effective_rows(name)
+        return estimate.proportion(share, rows, self.critical)
