@@ -1,0 +1,1 @@
+"""Files and frames -> batches of typed rows."""

@@ -1,0 +1,189 @@
+"""A table -> batches: the model's input, and what else is known about each row."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibmon.errors import CalibmonError, nearest
+from calibmon.inputs.cells import CellReader, trimmed
+from calibmon.inputs.columns import Column, Expectation, Header
+from calibmon.inputs.features import FeatureReader
+from calibmon.inputs.table import Name, Table, chunk_rows
+from calibmon.settings import Settings
+from calibmon.stats.arrays import Array
+from calibmon.stats.validation import check_weights, cluster_keys
+
+SLICE_PREFIX = "slice:"
+_ROLES = {"target": "label", "id": "id", "time": "time", "weight": "weight", "cluster": "cluster"}
+_IMAGE_FILE_VALUES = 2**14
+
+
+@dataclass(frozen=True)
+class Batch:
+    features: pd.DataFrame
+    facts: pd.DataFrame  # row, and any of label, id, time, weight, cluster and the slices
+    scores: Array | None = None  # where they were saved with the rows
+
+    def take(self, rows: Array) -> "Batch":
+        scores = None if self.scores is None else self.scores[rows]
+        return Batch(self.features.iloc[rows], self.facts.iloc[rows], scores)
+
+
+def expected_names(
+    expectation: Expectation, settings: Settings, saved: tuple[str, ...]
+) -> list[Name]:
+    roles = [getattr(settings, role) for role in _ROLES]
+    names = [*(column.name for column in expectation.columns or ()), *settings.slice, *saved]
+    return names + [name for name in roles if name]
+
+
+class BatchReader:
+    """Matches a table's columns at once, so that a missing one is named before any row is scored.
+
+    `saved` names the columns of saved scores. The settings in `optional` may name absent columns.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        expectation: Expectation,
+        settings: Settings,
+        saved: tuple[str, ...] = (),
+        optional: tuple[str, ...] = (),
+        may_be_empty: bool = False,
+    ) -> None:
+        self.table, self._expectation = table, expectation
+        self._cells = CellReader(table, settings)
+        self._features = FeatureReader(table, self._cells, settings)
+        self._notes: list[str] = []
+        header = Header(table)
+        self._facts: dict[str, int] = {}
+        for role, fact in _ROLES.items():
+            name = getattr(settings, role)
+            if name and (role not in optional or header.find(name) is not None):
+                self._facts[fact] = header.require(name, f"the setting `{role}`")
+            elif name and (hint := nearest(name, map(str, table.columns))):
+                self._notes.append(f"There is no column {name!r} for `{role}`.{hint}")
+        self._saved = [header.require(name, "the setting `scores`") for name in saved]
+        other_roles = {*self._facts.values(), *self._saved}
+        sliced = {SLICE_PREFIX + name: header.require(name, "a `slice`") for name in settings.slice}
+        self._facts |= sliced
+        self._inputs = self._match_inputs(header, other_roles, set(sliced.values()))
+        self._settled, self._may_be_empty = False, may_be_empty
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(column for column, _ in self._inputs)
+
+    @property
+    def notes(self) -> list[str]:
+        respelled = self._features.respelled.items()
+        return self._notes + [
+            f"{count:,} cells of {name!r} were read with the reference's spelling of their "
+            "category."
+            for name, count in respelled
+        ]
+
+    def _match_inputs(
+        self, header: Header, taken: set[int], sliced: set[int]
+    ) -> list[tuple[Column, int]]:
+        columns, names = self._expectation.columns, self.table.columns
+        if columns is not None and not self._is_other_form_of_tensor(
+            header, columns, taken | sliced
+        ):
+            present = [c for c in columns if c.required or header.find(c.name) is not None]
+            return [(c, header.require(c.name, "an input of the model")) for c in present]
+        free = [
+            p
+            for p, name in enumerate(names)
+            if p not in taken and not str(name).startswith("Unnamed: ")
+        ]
+        unsliced = [position for position in free if position not in sliced]
+        size = math.prod(self._expectation.shape or (0,))
+        takes_one = (
+            self._expectation.takes_text or self._expectation.takes_image_files or size > len(free)
+        )
+        if len(unsliced) == size or (takes_one and len(unsliced) == 1):
+            free = unsliced
+        if not free:
+            raise CalibmonError(f"{self.table.name} has no columns left for the model's input.")
+        for position in free:
+            header.find(names[position])
+        return [(Column(names[position]), position) for position in free]
+
+    def _is_other_form_of_tensor(
+        self, header: Header, columns: tuple[Column, ...], taken: set[int]
+    ) -> bool:
+        """A tensor may come as flat columns in one file and as a single array in the next."""
+        is_single = 1 in (len(columns), len(self.table.columns) - len(taken))
+        return (
+            self._expectation.shape is not None
+            and is_single
+            and all(header.find(c.name) is None for c in columns)
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        for chunk in self.table.chunks():
+            if not len(chunk):
+                continue
+            if not self._settled:
+                self._settle(chunk)
+            sizes = [
+                math.prod(c.shape or (_IMAGE_FILE_VALUES,))
+                for c in self.columns
+                if "image" in c.kind
+            ]
+            step = chunk_rows(abs(sum(sizes))) if sizes else len(chunk)
+            for start in range(0, len(chunk), step):
+                yield self._read(chunk.iloc[start : start + step])
+        if not self._settled and not self._may_be_empty:
+            raise CalibmonError(f"{self.table.name} has no rows. Give at least one.")
+
+    def _settle(self, chunk: pd.DataFrame) -> None:
+        alone = len(self._inputs) == 1
+        self._inputs = [
+            (
+                self._features.settle(column, chunk.iloc[:, position], self._expectation, alone),
+                position,
+            )
+            for column, position in self._inputs
+        ]
+        numeric = [position for column, position in self._inputs if column.kind == "number"]
+        numeric += self._saved + ([self._facts["weight"]] if "weight" in self._facts else [])
+        self._cells.settle_decimal_mark([chunk.iloc[:, position] for position in numeric])
+        self._settled = True
+
+    def _read(self, chunk: pd.DataFrame) -> Batch:
+        cells = [column for _, column in chunk.items()]
+        features = {c.name: self._features.read(c, cells[position]) for c, position in self._inputs}
+        facts = {fact: self._fact(fact, cells[position]) for fact, position in self._facts.items()}
+        return Batch(
+            pd.DataFrame(features, index=chunk.index).reset_index(drop=True),
+            pd.DataFrame({"row": chunk.index} | facts, index=chunk.index).reset_index(drop=True),
+            np.column_stack([self._scores(cells[p]) for p in self._saved]) if self._saved else None,
+        )
+
+    def _fact(self, fact: str, cells: pd.Series) -> Any:
+        def locate(position: int) -> str:
+            return self.table.locate(cells.index[position])
+
+        if fact == "weight":
+            return check_weights(self._cells.numbers(cells), locate)
+        if fact == "time":
+            return self._cells.times(cells)
+        text = trimmed(cells)
+        if fact == "id" and (lost := text.str.fullmatch(r"\d\.\d+[eE]\+\d\d")).any():
+            self._cells.fail(
+                cells, lost, "is an id that lost digits as a number. Save ids as text."
+            )
+        return cluster_keys(text, locate) if fact == "cluster" else text
+
+    def _scores(self, cells: pd.Series) -> Array:
+        column = self._features.settle(Column(""), cells, Expectation(), alone=False)
+        if column.kind == "tensor":
+            return self._features.tensors(cells).reshape(len(cells), -1)
+        return self._cells.numbers(cells)

@@ -1,0 +1,65 @@
+"""The columns that a model takes, and how they are found in a table."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from calibmon.errors import CalibmonError, listing, nearest
+from calibmon.inputs.table import Name, Table, name_key
+
+Kind = Literal[
+    "unknown", "number", "boolean", "text", "date", "tensor", "image", "image file", "other"
+]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: Name
+    kind: Kind = "unknown"  # settled from the first rows, where the model does not say
+    dtype: str | None = None
+    categories: tuple[str, ...] | None = None  # as the model or its reference spells them
+    shape: tuple[int, ...] | None = None  # of a tensor or an image
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What is known of a model's input before any row is read."""
+
+    columns: tuple[Column, ...] | None = None  # None: every column that has no other role
+    shape: tuple[int, ...] | None = None  # of one row, where the model takes one tensor
+    dtype: str | None = None
+    takes_image_files: bool = False
+    takes_text: bool = False
+
+
+class Header:
+    """Finds columns by name: as written, else whatever their case and spacing."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._exact: dict[str, list[int]] = defaultdict(list)
+        self._loose: dict[str, list[int]] = defaultdict(list)
+        for position, name in enumerate(table.columns):
+            self._exact[str(name)].append(position)
+            self._loose[name_key(name)].append(position)
+
+    def find(self, name: Name) -> int | None:
+        positions = self._exact.get(str(name)) or self._loose.get(name_key(name), [])
+        if len(positions) > 1:
+            twins = listing(self._table.columns[position] for position in positions)
+            raise CalibmonError(
+                f"{self._table.name} has several columns that could be {name!r}: {twins}. "
+                "Rename or remove all but one."
+            )
+        return positions[0] if positions else None
+
+    def require(self, name: Name, role: str) -> int:
+        position = self.find(name)
+        if position is None:
+            names = [str(column) for column in self._table.columns]
+            raise CalibmonError(
+                f"{self._table.name} has no column {name!r} ({role}).{nearest(str(name), names)} "
+                f"Its columns are {listing(names)}."
+            )
+        return position

@@ -1,0 +1,175 @@
+"""CSV and TSV. chardet decodes, Arrow parses, and the expected columns show the layout."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import chardet
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from calibmon.errors import CalibmonError
+from calibmon.inputs.table import (
+    HEADER_SEARCH_ROWS,
+    Name,
+    Table,
+    find_header,
+    header_score,
+    name_key,
+    unique_names,
+    without_empty_rows,
+)
+from calibmon.limits import MAX_LINE_BYTES
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_BYTES = 50_000
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # type: ignore[return-value]
+
+
+def encoding_of(path: Path, given: str | None) -> str:
+    """The `encoding` setting, or what chardet makes of the file's start and its non-ASCII lines."""
+    if given is None:
+        with open_bytes(path) as file:
+            sample = file.readline(_SAMPLE_BYTES)
+            while len(sample) < _SAMPLE_BYTES and (
+                block := file.read(2**20) + file.readline(2**20)
+            ):
+                if not block.isascii() or b"\0" in sample:
+                    lines = block.splitlines(keepends=True)
+                    sample += (
+                        block if b"\0" in block else b"".join(x for x in lines if not x.isascii())
+                    )
+        given = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, prefer_superset=True)["encoding"]
+        if given is None:
+            raise CalibmonError(f"{path.name} is not a text file. Check that its ending is right.")
+    try:
+        return codecs.lookup(given).name
+    except LookupError:
+        raise CalibmonError(f"There is no encoding {given!r}. Try utf-8 or cp1252.") from None
+
+
+def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -> Table:
+    encoding = encoding_of(path, encoding)
+    lines = _first_lines(path, encoding)
+    layouts = [_layout(lines, delimiter, expected) for delimiter in _DELIMITERS]
+    _, delimiter, header, lines_above, rows_above = max(layouts, key=lambda layout: layout[0])
+    names = unique_names(header)
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        ragged = _RaggedRows(delimiter)
+        read = pa.csv.ReadOptions(
+            use_threads=False,  # so that Arrow can number a bad row
+            block_size=2 * MAX_LINE_BYTES,
+            skip_rows=lines_above,
+            column_names=[str(position) for position in range(len(names))],
+            encoding="utf8" if encoding.startswith("utf-8") else encoding,
+        )
+        parse = pa.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=ragged,
+        )
+        as_text = pa.csv.ConvertOptions(
+            column_types=dict.fromkeys(read.column_names, pa.large_string())
+        )
+        done = 0
+        try:
+            with open_bytes(path) as file:
+                for block in pa.csv.open_csv(file, read, parse, as_text):
+                    frame = block.to_pandas().set_axis(names, axis=1)
+                    numbers = ragged.numbers(lines_above + done, len(frame))
+                    done += len(frame)
+                    yield without_empty_rows(frame.set_axis(numbers + rows_above - lines_above))
+        except pa.ArrowInvalid as error:
+            if "Empty CSV" not in str(error):
+                raise ragged.explain(error, path.name, len(names)) from None
+
+    return Table(path.name, names, chunks, typed=False, delimiter=delimiter, folder=path.parent)
+
+
+def _first_lines(path: Path, encoding: str) -> list[str]:
+    with io.TextIOWrapper(open_bytes(path), encoding, newline="") as text:
+        lines = list(
+            itertools.islice(iter(lambda: text.readline(MAX_LINE_BYTES), ""), HEADER_SEARCH_ROWS)
+        )
+    if any(len(line) >= MAX_LINE_BYTES for line in lines):
+        raise _line_too_long(path.name)
+    if not any(line.strip() for line in lines):
+        raise CalibmonError(
+            f"{path.name} is empty. Give a file with a header and at least one row."
+        )
+    return lines
+
+
+def _line_too_long(name: str) -> CalibmonError:
+    return CalibmonError(
+        f"{name} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB, or a quote that "
+        "is never closed. Close the quote, or save such wide rows as Parquet or .npz."
+    )
+
+
+def _layout(
+    lines: list[str], delimiter: str, expected: Sequence[Name]
+) -> tuple[tuple[int, ...], str, list[str], int, int]:
+    """How well the delimiter fits, its header, and the lines and rows down to that header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES * HEADER_SEARCH_ROWS))
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows, line_ends = zip(*((row, reader.line_num) for row in reader), strict=True)
+    at = find_header(rows, expected)
+    header = rows[at]
+    regular = sum(len(row) == len(header) for row in rows[at:]) if len(header) > 1 else 0
+    named = header_score(header, {name_key(name) for name in expected})
+    return (
+        (named, len(header) > 1, regular, len(header), delimiter == ";"),
+        delimiter,
+        header,
+        line_ends[at],
+        at + 1,
+    )
+
+
+class _RaggedRows:
+    """Lets blank rows of any width pass, and remembers the first real misfit."""
+
+    def __init__(self, delimiter: str) -> None:
+        self._blank = delimiter + ' \t"\x1a'
+        self._skipped: list[int] = []
+        self._misfit: Any = None
+
+    def __call__(self, row: Any) -> str:
+        if row.text.strip(self._blank):
+            self._misfit = row
+            return "error"
+        self._skipped.append(row.number)
+        return "skip"
+
+    def numbers(self, before: int, count: int) -> pd.Index:
+        """The file's numbers for the next `count` kept rows."""
+        span = pd.RangeIndex(before + 1, before + 1 + count)
+        if not self._skipped:
+            return span
+        kept_before = pd.Index(self._skipped) - pd.RangeIndex(len(self._skipped))
+        return span + kept_before.searchsorted(span, side="right")
+
+    def explain(self, error: Exception, name: str, width: int) -> CalibmonError:
+        if self._misfit is not None:
+            return CalibmonError(
+                f"Row {self._misfit.number} of {name} has {self._misfit.actual_columns} cells "
+                f"where the header has {width}. Complete or remove that row, and put quotes "
+                "around any cell that holds the separator."
+            )
+        if "straddl" in str(error):
+            return _line_too_long(name)
+        return CalibmonError(
+            f"{name} cannot be read as CSV: {error}. If it is not UTF-8, set `encoding`."
+        )

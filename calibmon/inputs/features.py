@@ -1,0 +1,176 @@
+"""A table's cells -> the model's input columns, typed and spelled as it knows them."""
+
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from calibmon.inputs.cells import CellReader, as_text, trimmed
+from calibmon.inputs.columns import Column, Expectation, Kind
+from calibmon.inputs.formats import tensor_column
+from calibmon.inputs.images import read_images
+from calibmon.inputs.table import Table
+from calibmon.settings import Settings
+from calibmon.stats.arrays import Array
+from calibmon.stats.classes import MISSING_SPELLINGS, Spellings, spelling_key
+
+_MOST_CATEGORIES = 2_000
+
+
+class FeatureReader:
+    def __init__(self, table: Table, cells: CellReader, settings: Settings) -> None:
+        self._table, self._cells, self._settings = table, cells, settings
+        self.respelled: Counter[str] = Counter()
+
+    def settle(
+        self, column: Column, cells: pd.Series, expectation: Expectation, alone: bool
+    ) -> Column:
+        """The column with its kind known. `alone` says that it is the model's only one."""
+        if column.kind != "unknown":
+            return column
+        kind, shape = self._kind(cells), expectation.shape
+        if alone and kind == "text" and expectation.takes_image_files:
+            return replace(column, kind="image file")
+        if alone and expectation.takes_text:
+            return replace(column, kind="text")
+        if alone and kind == "text" and shape is not None and len(shape) > 1:
+            return replace(column, kind="image", shape=shape, dtype=expectation.dtype)
+        if kind == "number" and column.dtype is None:
+            numeric = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf"
+            whole = not numeric and as_text(cells).dropna().str.fullmatch(r"\s*-?\d*\s*").all()
+            return replace(
+                column, kind=kind, dtype=str(cells.dtype) if numeric else "int64" if whole else None
+            )
+        return replace(column, kind=kind)
+
+    def _kind(self, cells: pd.Series) -> Kind:
+        first: Any = cells.dropna().iloc[0] if cells.count() else None
+        if np.ndim(first) or (
+            isinstance(first, str) and re.fullmatch(r"\[[-+\d\s.,eE\[\]]+\]", first)
+        ):
+            return "tensor"
+        inferred = types.infer_dtype(cells)
+        if inferred == "boolean":
+            return "boolean"
+        if types.is_numeric_dtype(cells) or inferred in (
+            "integer",
+            "floating",
+            "mixed-integer-float",
+            "decimal",
+            "empty",
+        ):
+            return "number"
+        if inferred in ("datetime64", "datetime", "date"):
+            return "date"
+        if self._table.typed:
+            is_text = inferred == "string" or (inferred == "categorical" and isinstance(first, str))
+            return "text" if is_text else "other"
+        if (
+            first is not None
+            and trimmed(cells).dropna().str.lower().isin(["true", "false"]).all()
+            and trimmed(cells).count()
+        ):
+            return "boolean"
+        return "number" if self._cells.looks_numeric(cells) else "text"
+
+    def read(self, column: Column, cells: pd.Series) -> Any:
+        match column.kind:
+            case "number":
+                return self._numbers(column, cells)
+            case "boolean":
+                truths = cells.to_numpy(float) if cells.dtype == bool else self._cells.truths(cells)
+                return truths if np.isnan(truths).any() else truths.astype(bool)
+            case "text":
+                return self._text(column, cells)
+            case "date":
+                return cells if types.is_datetime64_any_dtype(cells) else self._cells.dates(cells)
+            case "tensor":
+                return tensor_column(self.tensors(cells))
+            case "image" | "image file":
+                if np.ndim(cells.iloc[0]):
+                    return tensor_column(self.tensors(cells))
+                return read_images(cells, column, self._table.folder, self._cells, self._settings)
+        return cells
+
+    def _numbers(self, column: Column, cells: pd.Series) -> Any:
+        dtype = np.dtype(column.dtype or float)
+        if cells.dtype == dtype or (
+            self._table.typed and isinstance(cells.dtype, pd.CategoricalDtype)
+        ):
+            return cells
+        values = self._cells.numbers(cells, whole=dtype.kind in "iu")
+        if dtype.kind == "f":
+            return values.astype(dtype, copy=False)
+        # Gaps and fractions are for the model to accept or refuse; a cast would hide them.
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(dtype)
+        return whole if (whole == values).all() else values
+
+    def _text(self, column: Column, cells: pd.Series) -> pd.Series:
+        if self._table.typed and types.infer_dtype(cells) in ("string", "categorical"):
+            return cells.infer_objects()
+        text = as_text(cells)
+        known = column.categories or ()
+        if not known:
+            return text.mask(text == "")
+        if all(re.fullmatch(r"\d{4}-\d\d-\d\d", category) for category in known):
+            return self._cells.dates(cells).dt.strftime("%Y-%m-%d")
+        strange = text[text.notna() & ~text.isin(known)]
+        if strange.empty:
+            return text
+        spellings = Spellings(known)
+        meant: dict[str, Any] = {}
+        for value, count in strange.value_counts().items():
+            index = spellings.find(value)
+            if index is not None:
+                meant[value] = known[index]
+                self.respelled[str(column.name)] += count
+            elif spelling_key(value) in MISSING_SPELLINGS:
+                meant[value] = np.nan
+        return text.mask(text.isin(meant.keys()), text.map(meant))
+
+    def tensors(self, cells: pd.Series) -> Array:
+        """A column of arrays, or of lists written as text, stacked."""
+        try:
+            rows = [json.loads(cell) if isinstance(cell, str) else cell for cell in cells]
+        except json.JSONDecodeError as error:
+            self._cells.fail(
+                cells, cells == error.doc, "is not a list of numbers such as [0.1, 0.9]."
+            )
+        if isinstance(rows[0], np.ndarray) and rows[0].dtype == object:  # Parquet's nested lists
+            rows = [_nested_lists(row) for row in rows]
+        try:
+            stacked = np.array(rows)
+            return stacked.astype(float) if stacked.dtype == object else stacked
+        except (TypeError, ValueError):
+            sizes = np.array(
+                [len(row) if isinstance(row, list | np.ndarray) else math.nan for row in rows]
+            )
+            self._cells.fail(
+                cells, sizes != sizes[0], "is not an array of numbers shaped like the others."
+            )
+
+
+def _nested_lists(value: Any) -> Any:
+    is_nested = isinstance(value, np.ndarray) and value.dtype == object
+    return [_nested_lists(part) for part in value] if is_nested else value
+
+
+def with_categories(columns: tuple[Column, ...], sample: pd.DataFrame) -> tuple[Column, ...]:
+    """The columns, each with the categories that the reference shows, unless it is free text."""
+
+    def learned(column: Column) -> Column:
+        if column.kind != "text" or column.name not in sample:
+            return column
+        seen = set(as_text(sample[column.name]).dropna().unique())
+        if len(seen) > min(_MOST_CATEGORIES, len(sample) / 2):
+            return column
+        return replace(column, categories=tuple(sorted(seen.union(column.categories or ()))))
+
+    return tuple(map(learned, columns))

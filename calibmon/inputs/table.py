@@ -1,0 +1,86 @@
+"""Rows as they stand in a file or frame, before any column has a meaning."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calibmon.errors import CalibmonError
+from calibmon.limits import MAX_COLUMNS
+
+Name = str | int
+
+CHUNK_VALUES = 2**21
+HEADER_SEARCH_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[Name]
+    # Each frame's index is the number by which a person would find the row.
+    chunks: Callable[[], Iterator[pd.DataFrame]]
+    typed: bool = True  # False where the format knows only text
+    delimiter: str | None = None
+    folder: Path = field(default_factory=Path)  # what image paths are relative to
+    rows: int | None = None
+    counts_from_zero: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.columns) > MAX_COLUMNS:
+            raise CalibmonError(
+                f"{self.name} has {len(self.columns):,} columns; the limit is {MAX_COLUMNS:,}. "
+                "Save wide tensors as .npz or as one Parquet column of lists."
+            )
+
+    def locate(self, row: Any) -> str:
+        return f"row {row}{' (counted from 0)' if self.counts_from_zero else ''} of {self.name}"
+
+
+def name_key(name: object) -> str:
+    """What is left of a column's name without its case and spacing."""
+    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
+
+
+def chunk_rows(values_per_row: int) -> int:
+    return max(16, CHUNK_VALUES // max(values_per_row, 16))
+
+
+def header_score(row: Iterable[object], expected_keys: Collection[str]) -> int:
+    return len({name_key(cell) for cell in row}.intersection(expected_keys))
+
+
+def find_header(rows: Sequence[Sequence[object]], expected: Iterable[Name]) -> int:
+    """The row that names most of the expected columns; a title above it names few or none.
+
+    Among equals, the first that is as wide as the table.
+    """
+    keys = {name_key(name) for name in expected}
+    filled = [sum(str(cell).strip() != "" for cell in row) for row in rows]
+    wide = max(filled) / 2
+    return max(range(len(rows)), key=lambda i: (header_score(rows[i], keys), filled[i] > wide, -i))
+
+
+def unique_names(header: Iterable[object]) -> list[Name]:
+    """Header cells, trimmed. A blank one gets pandas' name for it; repeats stay for the matcher."""
+    return [str(cell).strip() or f"Unnamed: {index}" for index, cell in enumerate(header)]
+
+
+def without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Drops rows with nothing in them, and repeats of the header where files were joined."""
+    empty_or_header = []
+    for is_header in (False, True):
+        suspects = frame
+        for position, name in enumerate(frame.columns):
+            cells = suspects.iloc[:, position].astype(str).fillna("").str.strip()
+            hits = cells == (name if is_header else "")
+            if not hits.any():
+                break
+            suspects = suspects[hits]
+        else:
+            empty_or_header.extend(suspects.index)
+    return frame.drop(index=empty_or_header) if empty_or_header else frame
