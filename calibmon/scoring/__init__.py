@@ -1,0 +1,1 @@
+"""A logged model and batches of rows -> records of scores."""

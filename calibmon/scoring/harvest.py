@@ -1,0 +1,154 @@
+"""The one pass through the model: batches in, records on disk and a few bounded extras out."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from calibmon.errors import CalibmonError
+from calibmon.inputs.batches import Batch, BatchReader
+from calibmon.inputs.columns import Column
+from calibmon.novelty.explaining import explain
+from calibmon.scoring.reading import Reading, Survey
+from calibmon.scoring.records import locator, record_table, uncorrected_predictions, write_tables
+from calibmon.scoring.sample import Sample, ViewSample
+from calibmon.scoring.scorer import Scorer
+from calibmon.serving.flavours.base import Scored
+from calibmon.serving.novelty import FLAG_LEVEL, Profile
+from calibmon.serving.views import View, view_of
+from calibmon.stats.arrays import Array, to_tensor
+from calibmon.stats.predictions import add
+from calibmon.stats.summary import HIGH_CONFIDENCE
+from calibmon.stats.validation import as_score_matrix, check_scores
+
+_STRANGE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Harvest:
+    """Adds up over chunks."""
+
+    first: Scored  # one row's answer, for what the model says about its scores
+    columns: tuple[Column, ...]
+    sample: Sample
+    survey: Survey | None  # where the reading is still to be settled
+    views: ViewSample | None  # where a profile is to be built
+    strange: pd.DataFrame | None  # where there is a profile, and it flagged rows
+
+    def __add__(self, other: "Harvest") -> "Harvest":
+        tables = [table for table in (self.strange, other.strange) if table is not None]
+        return replace(
+            self,
+            sample=self.sample + other.sample,
+            survey=add(self.survey, other.survey),
+            views=add(self.views, other.views),
+            strange=_strangest(pd.concat(tables)) if tables else None,
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    """`reading` and `profile` are known for a batch, and are still to be found for a reference."""
+
+    seed: int
+    reading: Reading | None = None
+    profile: Profile | None = None
+    builds_profile: bool = False
+
+
+def numeric_names(columns: Iterable[Column]) -> list[Any]:
+    return [
+        column.name for column in columns if column.kind in ("number", "boolean", "tensor", "image")
+    ]
+
+
+def harvest(
+    reader: BatchReader, batches: Iterable[Batch], scorer: Scorer, job: Job, path: Path
+) -> Harvest:
+    """Score `batches`, which come from `reader`, and write their records to `path`."""
+    random = np.random.default_rng(job.seed)
+    total: Harvest | None = None
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal total
+        for batch in batches:
+            table, part = _harvest_batch(
+                reader, batch, scorer, job, random.random(len(batch.facts))
+            )
+            total = add(total, part)
+            yield table
+
+    write_tables(path, tables())
+    assert total is not None
+    return total
+
+
+def _harvest_batch(
+    reader: BatchReader, batch: Batch, scorer: Scorer, job: Job, keys: Array
+) -> tuple[pa.Table, Harvest]:
+    profile, reading, where = job.profile, job.reading, reader.table.locate("{}")
+    scored = scorer.score(batch, hidden=job.builds_profile or bool(profile and profile.hidden))
+    scores = as_score_matrix(to_tensor(scored.scores))
+    table = record_table(batch.facts, scored.scores, None)
+    check_scores(scores, reading.scale.output if reading else "logits", locator(table, where))
+    survey = views = strange = None
+    if reading is None:
+        survey = Survey.of(scores, frozenset(table["label"].unique().drop_null().to_pylist()))
+    else:
+        if max(scores.shape[1], 2) != len(reading.scale.classes):
+            raise CalibmonError(
+                f"{reader.table.name} has {scores.shape[1]} scores a row, but the reference has "
+                f"{len(reading.scale.classes)} classes. Give one score per class."
+            )
+        uncorrected_predictions(table, reading, scores.device, where)  # a bad label fails at once
+    if job.builds_profile:
+        texts = [column.name for column in reader.columns if column.kind == "text"]
+        view = view_of(
+            batch.features, numeric_names(reader.columns), texts, scored.hidden, len(keys)
+        )
+        views = ViewSample.of(view, batch, scored.scores, keys)
+    elif profile is not None and reading is not None:
+        view = view_of(
+            batch.features, profile.numeric, profile.categorical, scored.hidden, len(keys)
+        )
+        novelty, strange = _novelty(profile, reading, view, batch, scored.scores)
+        table = table.append_column("novelty", pa.array(novelty))
+    first = replace(scored, scores=scored.scores[:1].copy(), hidden=None)
+    sample = Sample.of(batch, scored.scores, keys)
+    return table, Harvest(first, reader.columns, sample, survey, views, strange)
+
+
+def _novelty(
+    profile: Profile, reading: Reading, view: View, batch: Batch, scores: Array
+) -> tuple[Array, pd.DataFrame | None]:
+    """Every row's p-value, and a table of the strangest rows."""
+    logits = reading.correction.uncorrected_logits(scores)
+    strangeness = profile.strangeness(view, logits)
+    p_values = profile.p_values(strangeness)
+    flagged = np.flatnonzero(p_values <= FLAG_LEVEL)
+    if not len(flagged):
+        return p_values, None
+    probabilities = reading.correction.probabilities(scores[flagged])
+    table = _strangest(
+        batch.facts.filter(["id", "row"])
+        .iloc[flagged]
+        .set_axis(flagged)
+        .assign(
+            predicted=np.array(list(map(str, reading.scale.classes)))[probabilities.argmax(1)],
+            confidence=probabilities.max(1),
+            novelty_p_value=p_values[flagged],
+            strangeness=strangeness[flagged],
+        )
+    )
+    rows = table.index.to_numpy()
+    return p_values, table.assign(why=explain(profile, view.take(rows), logits[rows]))
+
+
+def _strangest(table: pd.DataFrame) -> pd.DataFrame:
+    """Confident rows first: those are the ones that people act on."""
+    order = np.lexsort([-table["strangeness"], table["confidence"] <= HIGH_CONFIDENCE])
+    return table.iloc[order[:_STRANGE_ROWS]]

@@ -1,0 +1,122 @@
+"""A bounded random sample of the rows that stream past."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from calibmon.inputs.batches import Batch
+from calibmon.inputs.formats import tensor_column, values_per_row
+from calibmon.scoring.records import read_tables, scores_in, write_tables
+from calibmon.serving.views import View, holds_tensors
+from calibmon.stats.arrays import Array
+
+SAMPLE_ROWS = 5_000
+PROFILE_ROWS = 10_000
+_SAMPLE_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Feature rows with their uncorrected scores."""
+
+    features: pd.DataFrame
+    scores: Array
+    keys: Array  # the rows with the smallest random keys stay
+
+    @classmethod
+    def of(cls, batch: Batch, scores: Array, keys: Array) -> "Sample":
+        return cls(batch.features, scores, keys)._trimmed()
+
+    def __add__(self, other: "Sample") -> "Sample":
+        features = pd.concat([self.features, other.features], ignore_index=True)
+        joined = (
+            np.concatenate(pair) for pair in ((self.scores, other.scores), (self.keys, other.keys))
+        )
+        return Sample(features, *joined)._trimmed()
+
+    def _trimmed(self) -> "Sample":
+        width = values_per_row(self.features) + self.scores.shape[1]
+        kept = _smallest(self.keys, min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 8)))
+        features = self.features.iloc[kept].reset_index(drop=True)
+        for name in _tensor_columns(features):  # a cell is a view that holds its whole chunk
+            features[name] = tensor_column(np.stack(features[name].to_numpy()))
+        return Sample(features, self.scores[kept], self.keys[kept])
+
+    def save(self, path: Path) -> None:
+        """Columns are stored by position, since their names need not be text."""
+        columns = {
+            "scores": pa.FixedSizeListArray.from_arrays(self.scores.ravel(), self.scores.shape[1])
+        }
+        for position, (_, cells) in enumerate(self.features.items()):
+            stacked = np.stack(cells.to_numpy()) if holds_tensors(cells) else None
+            is_tensor = stacked is not None and stacked.dtype.kind in "fiu"
+            columns[str(position)] = (
+                pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(stacked))
+                if is_tensor
+                else pa.array(cells)
+            )
+        write_tables(path, [pa.table(columns)])
+
+    @classmethod
+    def load(cls, path: Path, names: list[str | int]) -> "Sample":
+        table = pa.concat_tables(read_tables(path))
+        features = {}
+        for position, name in enumerate(names):
+            cells = table[str(position)].combine_chunks()
+            is_tensor = isinstance(cells, pa.FixedShapeTensorArray)
+            features[name] = (
+                tensor_column(cells.to_numpy_ndarray()) if is_tensor else cells.to_pandas()
+            )
+        return cls(
+            pd.DataFrame(features, index=range(len(table))), scores_in(table), np.zeros(len(table))
+        )
+
+
+@dataclass(frozen=True)
+class ViewSample:
+    """More rows than `Sample` can hold of large inputs, as the novelty score sees them."""
+
+    view: View
+    scores: Array
+    facts: pd.DataFrame  # each row's number, and its cluster if it has one
+    keys: Array
+
+    @classmethod
+    def of(cls, view: View, batch: Batch, scores: Array, keys: Array) -> "ViewSample":
+        return cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
+
+    def __add__(self, other: "ViewSample") -> "ViewSample":
+        first, second = self.view, other.view
+        view = View(
+            np.concatenate([first.numbers, second.numbers]),
+            pd.concat([first.texts, second.texts], ignore_index=True),
+            None
+            if first.hidden is None or second.hidden is None
+            else np.concatenate([first.hidden, second.hidden]),
+        )
+        scores, keys = (
+            np.concatenate([self.scores, other.scores]),
+            np.concatenate([self.keys, other.keys]),
+        )
+        return ViewSample(view, scores, pd.concat([self.facts, other.facts]), keys)._trimmed()
+
+    def _trimmed(self) -> "ViewSample":
+        kept = _smallest(self.keys, PROFILE_ROWS)
+        return ViewSample(
+            self.view.take(kept), self.scores[kept], self.facts.iloc[kept], self.keys[kept]
+        )
+
+
+def _tensor_columns(frame: pd.DataFrame) -> list[str | int]:
+    return [name for name in frame.columns[frame.dtypes == "object"] if holds_tensors(frame[name])]
+
+
+def _smallest(keys: Array, count: int) -> Array:
+    return (
+        np.arange(len(keys))
+        if len(keys) <= count
+        else np.sort(np.argpartition(keys, count)[:count])
+    )

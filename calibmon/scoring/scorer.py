@@ -1,0 +1,138 @@
+"""A model, ready to score batches on a device."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calibmon.errors import CalibmonError, UnscorableModel
+from calibmon.inputs.batches import Batch
+from calibmon.inputs.columns import Column, Expectation
+from calibmon.scoring.device import resolve_device
+from calibmon.scoring.expectation import expectation_of
+from calibmon.scoring.network import ChunkedRunner, halving
+from calibmon.serving.answers import NoScores
+from calibmon.serving.correction import Correction
+from calibmon.serving.flavours import flavour_of
+from calibmon.serving.flavours.base import BadShape, Flavour, Scored
+from calibmon.serving.flavours.pytorch import PyTorch
+from calibmon.serving.flavours.transformers import Transformers
+from calibmon.serving.model import read_correction
+from calibmon.serving.views import fold
+from calibmon.settings import Settings
+from calibmon.stats.arrays import Array
+
+
+class Scorer:
+    """By itself, it takes the scores that were saved with the rows."""
+
+    flavour: Flavour | None = None
+    correction: Correction | None = None  # of a version that calibmon registered
+
+    def __init__(self, settings: Settings) -> None:
+        self.device = resolve_device(settings.device)
+        self.saved = settings.scores
+        self.expectation = Expectation(tuple(map(Column, settings.features)))
+
+    def score(self, batch: Batch, hidden: bool) -> Scored:
+        assert batch.scores is not None
+        return Scored(
+            batch.scores, names=list(self.saved) if batch.scores.shape[1] == len(self.saved) else []
+        )
+
+    def tolerance(self, scores: Array) -> float:
+        """By how much a probability may differ between two runs: rounding depends on the batch."""
+        is_network = isinstance(self.flavour, PyTorch | Transformers)
+        module = (
+            getattr(self.flavour.raw, "model", self.flavour.raw)
+            if self.flavour and is_network
+            else None
+        )
+        if module is not None and any(
+            weights.element_size() < 4 for weights in module.parameters()
+        ):
+            return 0.05
+        return 1e-6 if scores.dtype == np.float64 and not is_network else 1e-3
+
+
+class ModelScorer(Scorer):
+    """For a version that calibmon registered, `model` is the one inside it, in `wrapper`.
+
+    Records then hold uncorrected scores, so that a new correction can replace the old one.
+    """
+
+    flavour: Flavour
+
+    def __init__(self, model: Any, settings: Settings, wrapper: Path | None = None) -> None:
+        super().__init__(settings)
+        self.saved, score_keys = (), settings.scores
+        if wrapper is not None:
+            self.correction, score_keys = read_correction(wrapper)
+        try:
+            self.flavour = flavour = flavour_of(model, score_keys)
+        except NoScores as reason:
+            raise UnscorableModel(str(reason)) from None
+        self.expectation = expectation_of(flavour, settings.features)
+        self._chunk_rows = settings.chunk_rows
+        if isinstance(flavour, PyTorch):
+            flavour.run = ChunkedRunner(flavour.network, self.device, settings.chunk_rows)
+        elif isinstance(flavour, Transformers):
+            flavour.batch_rows = settings.chunk_rows or flavour.batch_rows
+            flavour.raw.model.to(self.device).eval()
+            flavour.raw.device = self.device
+
+    def score(self, batch: Batch, hidden: bool) -> Scored:
+        try:
+            scored = self._score(batch.features, hidden)
+        except NoScores as reason:
+            raise UnscorableModel(str(reason)) from None
+        except BadShape as reason:
+            raise CalibmonError(str(reason)) from None
+        except CalibmonError:
+            raise
+        except Exception as error:
+            # The model is the user's code, and may raise anything at rows that it cannot take.
+            first, last = batch.facts["row"].iloc[[0, -1]]
+            cause = " ".join(str(error).rpartition("' with schema '")[2].split())[:400]
+            raise CalibmonError(
+                f"The model failed on rows {first} to {last}{_gaps(batch)}. "
+                f"Check that they are like its training rows. It said: {type(error).__name__}: "
+                f"{cause}"
+            ) from error
+        return (
+            scored
+            if scored.scores.dtype == np.float32
+            else replace(scored, scores=scored.scores.astype(float))
+        )
+
+    def _score(self, features: Any, hidden: bool) -> Scored:
+        flavour = self.flavour
+        if isinstance(flavour, Transformers):
+
+            def attempt(rows: int) -> Scored:
+                flavour.batch_rows = rows
+                return flavour.score(features, hidden)
+
+            return halving(attempt, flavour.batch_rows)[0]
+        step = self._chunk_rows
+        if step is None or isinstance(flavour, PyTorch):
+            return flavour.score(features, hidden)
+        parts = [
+            flavour.score(features.iloc[at : at + step], hidden)
+            for at in range(0, len(features), step)
+        ]
+        layers = [fold(part.hidden) for part in parts if part.hidden is not None]
+        scores = np.concatenate([part.scores for part in parts])
+        return replace(parts[0], scores=scores, hidden=np.concatenate(layers) if layers else None)
+
+
+def _gaps(batch: Batch) -> str:
+    """Missing cells are the usual cause, and a model's own message does not say where they are."""
+    rows, columns = np.nonzero(batch.features.isna().to_numpy())
+    if not len(rows):
+        return ""
+    return (
+        f", where row {batch.facts['row'].iloc[rows[0]]} has no value in column "
+        f"{batch.features.columns[columns[0]]!r}"
+    )
