@@ -1,0 +1,1 @@
+"""Alarms that add up evidence across batches, within one budget of false alarms."""

@@ -1,0 +1,67 @@
+"""Has the distribution of confidence drifted from the reference's?"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from calibmon.alarms.detector import Findings
+from calibmon.stats.arrays import Array, ratio
+from calibmon.stats.drift import Confidence
+from calibmon.stats.summary import Summary
+
+_SHARES = np.linspace(0.05, 0.95, 19)
+
+
+@dataclass(frozen=True)
+class ConfidenceDetector:
+    """Kolmogorov and Smirnov's test, at the reference's quantiles.
+
+    Evidence is the effective rows, and that many times the mean and each cumulative share.
+    """
+
+    material: ClassVar[float] = 0.1  # the share of rows that has moved across a quantile
+    width: ClassVar[int] = 2 + 2 * len(_SHARES)
+
+    cells: tuple[int, ...]
+    shares: tuple[float, ...]
+    mean: float
+    effective_rows: float
+
+    @classmethod
+    def of(cls, summary: Summary) -> "ConfidenceDetector | None":
+        if summary.confidence is None:
+            return None
+        confidence = Confidence.of(summary.confidence)
+        cumulative = confidence.cumulative()
+        # Both sides of each quantile, for models that give few distinct scores.
+        at = np.searchsorted(cumulative, _SHARES - 1e-9)
+        cells = np.concatenate([at - 1, at])
+        shares = tuple(cumulative[cells].tolist())
+        return cls(tuple(cells.tolist()), shares, confidence.mean.value, confidence.effective_rows)
+
+    def evidence(self, summary: Summary) -> Array | None:
+        if summary.confidence is None:
+            return None
+        totals = summary.confidence.totals
+        shares = np.cumsum(summary.confidence.cells)[list(self.cells)] / totals.weight
+        return totals.effective_rows("confidence") * np.array(
+            [1, totals.mean("confidence"), *shares]
+        )
+
+    def test(self, windows: Array) -> Findings:
+        rows = windows[:, 0]
+        gap = np.abs(ratio(windows[:, 2:], windows[:, :1]) - self.shares).max(1)
+        paired_rows = rows * self.effective_rows / (rows + self.effective_rows)
+        return Findings(
+            gap, ratio(np.array(0.5), np.sqrt(rows), np.inf), 2 * np.exp(-2 * paired_rows * gap**2)
+        )
+
+    def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
+        gaps = evidence[2:] / evidence[0] - self.shares
+        gap = gaps[np.abs(gaps).argmax()]
+        return (
+            f"Confidence has drifted {'down' if gap > 0 else 'up'}: {abs(gap):.0%} of rows have "
+            f"moved, and the mean went from {self.mean:.3f} to {evidence[1] / evidence[0]:.3f}",
+            "see in the batch's report which inputs moved, and add outcomes with calibmon labels",
+        )

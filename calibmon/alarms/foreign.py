@@ -1,0 +1,61 @@
+"""Are too many rows unlike the reference?"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy.special import ndtr, rel_entr
+
+from calibmon.alarms.detector import Findings
+from calibmon.stats.arrays import Array, ratio
+from calibmon.stats.summary import Summary
+
+_LEAST_ROWS = 50
+
+
+@dataclass(frozen=True)
+class ForeignDetector:
+    """A one-sided likelihood-ratio test of two shares. Evidence is all and flagged rows."""
+
+    material: ClassVar[float] = 0.02  # the share of rows beyond the reference's
+    width: ClassVar[int] = 2
+
+    rows: float
+    flagged: float
+
+    @classmethod
+    def of(cls, summary: Summary) -> "ForeignDetector | None":
+        counts = _counts(summary)
+        return None if counts is None or counts[0] < _LEAST_ROWS else cls(*counts.tolist())
+
+    def evidence(self, summary: Summary) -> Array | None:
+        return _counts(summary)
+
+    def test(self, windows: Array) -> Findings:
+        rows, flagged = windows.T
+        # The flag's threshold is an order statistic: one more row would have been flagged next.
+        known, known_flagged = self.rows + 1, self.flagged + 1
+        pooled = (flagged + known_flagged) / (rows + known)
+        deviance = 2 * sum(
+            rel_entr(hits, total * pooled)
+            + rel_entr(np.maximum(total - hits, 0), total * (1 - pooled))
+            for hits, total in ((flagged, rows), (known_flagged, known))
+        )
+        excess = ratio(flagged, rows) - self.flagged / self.rows
+        p_value = np.where(excess > 0, ndtr(-np.sqrt(np.maximum(deviance, 0))), 1)
+        return Findings(excess, ratio(np.sqrt(flagged + 1), rows, np.inf), p_value)
+
+    def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
+        return (
+            f"Too many rows are unlike the reference: {evidence[1] / evidence[0]:.1%} are flagged, "
+            f"up from {self.flagged / self.rows:.1%}",
+            "check the strange rows in the batch's report; if they are the new normal, "
+            "calibmon init --replace",
+        )
+
+
+def _counts(summary: Summary) -> Array | None:
+    if summary.novelty is None:
+        return None
+    totals = summary.novelty.totals
+    return totals.effective_rows("flagged") * np.array([1, totals.mean("flagged")])

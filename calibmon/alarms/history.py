@@ -1,0 +1,57 @@
+"""The evidence of past batches, in a space that grows with the logarithm of their number."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibmon.stats.arrays import Array
+
+_BUCKETS_PER_SIZE = 3
+_LARGEST_BUCKET = 128
+
+
+@dataclass(frozen=True)
+class Bucket:
+    batches: int
+    first: str  # the name of its earliest batch
+    sums: list[list[float]]  # groups x the detector's width
+
+
+@dataclass(frozen=True)
+class History:
+    """Newest first. Old batches are merged in pairs, so windows are exact for recent ones only."""
+
+    buckets: tuple[Bucket, ...] = ()
+
+    def with_batch(self, sums: list[list[float]], name: str) -> "History":
+        buckets, start = [Bucket(1, name, sums), *self.buckets], 0
+        while (end := start + _BUCKETS_PER_SIZE) < len(buckets) and buckets[end].batches == buckets[
+            start
+        ].batches:
+            newer, older = buckets[end - 1], buckets.pop(end)
+            if older.batches == _LARGEST_BUCKET:
+                break
+            buckets[end - 1] = Bucket(
+                2 * older.batches, older.first, np.add(newer.sums, older.sums).tolist()
+            )
+            start = end - 1
+        return History(tuple(buckets))
+
+    def windows(self) -> Array:
+        """Sums over the newest bucket, the newest two, and so on: windows x groups x width."""
+        return np.cumsum([bucket.sums for bucket in self.buckets], axis=0)
+
+    def start_of(self, window: int) -> str:
+        return self.buckets[window].first
+
+    def forgetting(self, window: int, group: int | None) -> "History":
+        """Without what came before `window`, for one group or for all."""
+        recent, older = self.buckets[: window + 1], self.buckets[window + 1 :]
+        if group is None:
+            return History(recent)
+
+        def cleared(bucket: Bucket) -> Bucket:
+            sums = [[0.0] * len(own) if at == group else own for at, own in enumerate(bucket.sums)]
+            return replace(bucket, sums=sums)
+
+        return History((*recent, *map(cleared, older)))

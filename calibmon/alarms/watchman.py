@@ -1,0 +1,158 @@
+"""Evidence, batch by batch -> alarms that open and clear."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calibmon.alarms.calibration import CalibrationDetector
+from calibmon.alarms.confidence import ConfidenceDetector
+from calibmon.alarms.detector import Detector, Findings, Kind
+from calibmon.alarms.foreign import ForeignDetector
+from calibmon.alarms.history import History
+from calibmon.stats.arrays import Array
+from calibmon.stats.groups import Group
+from calibmon.stats.predictions import Scale
+from calibmon.stats.summary import Summary
+
+Evidence = dict[Kind, list[list[float]]]  # for each kind, groups x the detector's width
+
+_BATCHES_PER_BUDGET = 365
+_MOST_GROUPS = 40
+# Each kind's share of the budget: for all rows, and for all slices' groups together.
+_SHARES: dict[Kind, tuple[float, float]] = {
+    "calibration": (0.4, 0.1),
+    "confidence": (0.2, 0.0),
+    "ood": (0.2, 0.1),
+}
+_SLICE_MARGIN = 2
+# An alarm clears well below where it opens, so that a borderline change is one incident.
+_RECOVERY_MARGIN = 0.75
+_RECOVERY_ERRORS = 3
+
+
+@dataclass(frozen=True)
+class Alarm:
+    kind: Kind
+    message: str
+    raised_at: int  # the batch's position; with the kind, it names the incident
+    group: int  # which of the kind's groups raised it
+    effect: float
+
+
+@dataclass(frozen=True)
+class Standing:
+    """All that the alarms remember."""
+
+    histories: dict[Kind, History] = field(default_factory=dict)
+    alarms: tuple[Alarm, ...] = ()
+
+
+@dataclass(frozen=True)
+class Watchman:
+    """The reference's side of every test. Each kind's first group is the whole."""
+
+    calibration: tuple[tuple[Group, CalibrationDetector], ...]
+    confidence: tuple[tuple[Group, ConfidenceDetector], ...]
+    ood: tuple[tuple[Group, ForeignDetector], ...]
+    subject: str
+    false_alarm_rate: float
+
+    @classmethod
+    def of(
+        cls, summaries: Mapping[Group, Summary], scale: Scale, false_alarm_rate: float
+    ) -> "Watchman":
+        # The whole is the largest, and its empty name comes first among equals.
+        largest = sorted(summaries, key=lambda group: (-summaries[group].rows, group))[
+            : 1 + _MOST_GROUPS
+        ]
+        return cls(
+            tuple((g, found) for g in largest if (found := CalibrationDetector.of(summaries[g]))),
+            tuple(
+                (g, whole) for g in largest[:1] if (whole := ConfidenceDetector.of(summaries[g]))
+            ),
+            tuple((g, foreign) for g in largest if (foreign := ForeignDetector.of(summaries[g]))),
+            f"the predicted risk of {scale.event!r}" if scale.binary else "confidence",
+            false_alarm_rate,
+        )
+
+    def evidence(self, summaries: Mapping[Group, Summary]) -> Evidence:
+        gathered: Evidence = {}
+        for kind in _SHARES:
+            detectors = self._detectors(kind)
+            found = [d.evidence(summaries[g]) if g in summaries else None for g, d in detectors]
+            if found and found[0] is not None:
+                gathered[kind] = [
+                    [0.0] * len(found[0]) if each is None else each.tolist() for each in found
+                ]
+        return gathered
+
+    def after(self, standing: Standing, evidence: Evidence, position: int, name: str) -> Standing:
+        """The standing once the batch at `position` is added. A kind without evidence stays."""
+        histories, alarms = (
+            dict(standing.histories),
+            {alarm.kind: alarm for alarm in standing.alarms},
+        )
+        for kind, sums in evidence.items():
+            history = histories.get(kind, History()).with_batch(sums, name)
+            current = alarms.pop(kind, None)
+            if current is not None and (recovered := self._recovery(current, history)) is not None:
+                history, current = history.forgetting(recovered, current.group or None), None
+            histories[kind] = history
+            found = self._scan(kind, history, current.raised_at if current else position)
+            if alarm := found or current:
+                alarms[kind] = alarm
+        return Standing(histories, tuple(alarms[kind] for kind in _SHARES if kind in alarms))
+
+    def _detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
+        return getattr(self, kind)
+
+    def _scan(self, kind: Kind, history: History, raised_at: int) -> Alarm | None:
+        """Test the last batch, the last two, and so on; the union bound holds the error rate."""
+        detectors, windows = self._detectors(kind), history.windows()
+        ranks = np.arange(1, len(windows) + 1)
+        level = self.false_alarm_rate / _BATCHES_PER_BUDGET / (ranks * (ranks + 1))
+        findings = [
+            detector.test(windows[:, index]) for index, (_, detector) in enumerate(detectors)
+        ]
+        fired = []
+        for index, found in enumerate(findings):
+            share = _SHARES[kind][1] / (len(detectors) - 1) if index else _SHARES[kind][0]
+            firing = (found.p_value < level * share) & (found.effect >= self._material(kind, index))
+            if firing.any():
+                # The window that stands out most from noise is the likeliest to start at the
+                # change; the shortest tells how things are now.
+                strength = np.where(firing, found.effect / found.error, -1)
+                likeliest, latest = int(strength.argmax()), int(firing.argmax())
+                fired.append((index == 0, float(strength.max()), index, likeliest, latest))
+        if not fired:
+            return None
+        *_, index, likeliest, latest = max(fired)
+        finding, step = detectors[index][1].describe(windows[latest, index], self.subject)
+        finding += f", probably since {history.start_of(likeliest)}"
+        if worst := index or _worst_slice(findings, latest):
+            column, value = detectors[worst][0]
+            finding += f"; {'only' if index else 'worst'} in {column} = {value}"
+        effect = float(findings[index].effect[likeliest])
+        return Alarm(kind, f"{finding}. Next: {step}", raised_at, index, effect)
+
+    def _material(self, kind: Kind, group: int) -> float:
+        """A slice must move further, since it holds only some of the rows."""
+        return self._detectors(kind)[group][1].material * (_SLICE_MARGIN if group else 1)
+
+    def _recovery(self, alarm: Alarm, history: History) -> int | None:
+        """The shortest recent window that is both fine and clearly better than the incident."""
+        detector = self._detectors(alarm.kind)[alarm.group][1]
+        found = detector.test(history.windows()[:, alarm.group])
+        is_better = alarm.effect - found.effect > _RECOVERY_ERRORS * found.error
+        is_fine = found.effect < _RECOVERY_MARGIN * self._material(alarm.kind, alarm.group)
+        recovered = is_better & is_fine
+        return int(recovered.argmax()) if recovered.any() else None
+
+
+def _worst_slice(findings: list[Findings], window: int) -> int:
+    """The group with the largest effect that its rows can vouch for; 0 without slices."""
+    assured: Array = np.array(
+        [each.effect[window] - 2 * each.error[window] for each in findings[1:]]
+    )
+    return 1 + int(assured.argmax()) if len(assured) and assured.max() > 0 else 0

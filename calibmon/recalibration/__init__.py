@@ -1,0 +1,1 @@
+"""Fit a correction on some rows, and judge it on the others."""

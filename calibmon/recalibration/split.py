@@ -1,0 +1,61 @@
+"""Which rows fit a correction and which judge it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+
+from calibmon.errors import Refused
+from calibmon.stats.arrays import Array, to_array
+from calibmon.stats.predictions import Predictions
+
+_LEAST_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Split:
+    fitting: Array
+    judging: Array
+    description: str
+
+
+def split_rows(predictions: Predictions, times: Array | None, holdout: float, seed: int) -> Split:
+    """No cluster is on both sides and, with `times`, every judging row is the later one."""
+    random = np.random.default_rng(seed)
+    clusters = predictions.clusters
+    if clusters is None:
+        judges = _random_rows(predictions, holdout, random)
+    else:
+        names, members = np.unique(clusters, return_inverse=True)
+        judges = (random.permutation(len(names)) < round(holdout * len(names)))[members]
+    fits, how = ~judges, "at random" if clusters is None else "at random, by cluster"
+    if times is not None and times.min() < times.max():
+        cut = max(np.sort(times)[int(len(times) * (1 - holdout))], times[times > times.min()].min())
+        late = times >= cut
+        how = f"by time, judging from {str(pd.Timestamp(cut)).removesuffix(' 00:00:00')}"
+        if clusters is None:
+            judges = late
+        else:
+            # A cluster with rows on both sides of the cut keeps those of the side that it drew.
+            spans = np.intersect1d(clusters[late], clusters[~late])
+            judges = np.where(np.isin(clusters, spans), judges, late)
+            how += ", and by cluster"
+        fits, judges = ~judges & ~late, judges & late
+    fitting, judging = np.flatnonzero(fits), np.flatnonzero(judges)
+    description = f"{len(fitting):,} rows fit and {len(judging):,} judge, split {how}"
+    if left_out := len(predictions) - len(fitting) - len(judging):
+        description += f"; {left_out:,} are left out to keep clusters apart"
+    if min(len(fitting), len(judging)) < _LEAST_ROWS:
+        raise Refused(f"There are too few labelled rows: {description}. Give more labelled rows.")
+    return Split(fitting, judging, description)
+
+
+def _random_rows(predictions: Predictions, holdout: float, random: np.random.Generator) -> Array:
+    # Sorting first makes the split independent of the order of the rows.
+    scores = predictions.scores
+    fingerprint = to_array(scores[:, -1].to(torch.float64) + 2 * scores.amax(1))
+    order = np.lexsort([predictions.weight_array(), predictions.labels, fingerprint])
+    judges = np.zeros(len(order), dtype=bool)
+    judges[random.permutation(order)[: round(holdout * len(order))]] = True
+    return judges
