@@ -1,0 +1,108 @@
+"""Standard output, exit statuses, and the process-wide settings that a command may make."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from calibmon.credentials import without_credentials
+from calibmon.errors import CalibmonError, Refused, TrackingUnavailable
+
+if TYPE_CHECKING:
+    from calibmon.store.formats import Result
+
+OK, FAULT, BAD_INPUT, ALARM, REFUSED, TEMPORARY = 0, 1, 2, 3, 4, 75
+
+# MLflow would retry a server that is away for minutes; a scheduler is better at that.
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
+}
+
+
+class Console:
+    def __init__(self, as_json: bool, output: TextIO) -> None:
+        self.as_json, self._output = as_json, output
+
+    def show(self, text: str, record: dict[str, Any] | None = None) -> None:
+        """Text that has no record goes to standard error under --json."""
+        if not self.as_json:
+            encoding = self._output.encoding or "utf-8"
+            click.echo(text.encode(encoding, "backslashreplace").decode(encoding), self._output)
+        elif record is None:
+            click.echo(text, err=True)
+        else:
+            click.echo(json.dumps(record, allow_nan=False), self._output)
+
+    def show_result(self, result: "Result", **more: Any) -> None:
+        record = {
+            "batch": result.batch,
+            "run_id": result.run_id,
+            "status": result.status,
+            "metrics": result.metrics,
+            "undefined": result.undefined,
+            "alarms": [{"kind": alarm.kind, "message": alarm.message} for alarm in result.alarms],
+        }
+        self.show(result.text, record | more)
+
+
+def report_error(error: CalibmonError) -> int:
+    text = " ".join(without_credentials(str(error)).split())
+    click.echo("Error: " + "".join(c if c.isprintable() else "?" for c in text), err=True)
+    return (
+        TEMPORARY
+        if isinstance(error, TrackingUnavailable)
+        else REFUSED
+        if isinstance(error, Refused)
+        else BAD_INPUT
+    )
+
+
+def report_fault() -> int:
+    click.echo(without_credentials(traceback.format_exc()), err=True)
+    click.echo(
+        "Error: this is a fault in calibmon. Please report it with the lines above.", err=True
+    )
+    return FAULT
+
+
+def command_body(body: Callable[..., int]) -> Callable[..., None]:
+    """`body` takes a console, the gathered settings and its own options, and returns the status."""
+
+    @wraps(body)
+    def run(as_json: bool, **options: Any) -> None:
+        from calibmon.cli.options import gather
+        from calibmon.settings import FIELDS
+
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        own = {name: options.pop(name) for name in list(options) if name not in FIELDS}
+        console = Console(as_json, sys.stdout)
+        try:
+            given = gather(options)
+            from calibmon.store.tracking import failures_explained
+
+            # Models and libraries print and warn as they please; standard output is for results.
+            with redirect_stdout(sys.stderr), warnings.catch_warnings(), failures_explained():
+                warnings.simplefilter("ignore", FutureWarning)
+                logging.getLogger("urllib3").setLevel(logging.ERROR)
+                status = body(console, given, **own)
+        except CalibmonError as error:
+            status = report_error(error)
+        except Exception:
+            status = report_fault()
+        raise SystemExit(status)
+
+    return run

@@ -1,0 +1,219 @@
+"""Reliability diagrams."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from scipy.special import expit, logit
+
+from calibmon.reports.style import BLUE, GREEN, GREY, ORANGE, short
+from calibmon.reports.wording import with_interval
+from calibmon.stats.arrays import Array
+from calibmon.stats.report import Report
+
+_TICKS = np.array([1e-6, 1e-5, 1e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.25])
+_TICKS = np.concatenate([_TICKS, [0.5], 1 - _TICKS[::-1]])
+
+
+def reliability(report: Report) -> Figure:
+    return side_by_side({"": report})
+
+
+def side_by_side(reports: dict[str, Report]) -> Figure:
+    """A diagram for each report, with the rows per bin beneath it."""
+    width = 0.8 + 4.0 * len(reports)
+    figure = Figure(figsize=(width, 5.4))
+    grid = figure.add_gridspec(
+        2, len(reports), height_ratios=(4.4, 1), hspace=0.07, wspace=0.1,
+        left=0.68 / width, right=1 - 0.2 / width, bottom=0.085, top=0.905,
+    )  # fmt: skip
+    tallest = max(
+        report.curves.equal_width["rows"].max() for report in reports.values() if report.curves
+    )
+    for column, (title, report) in enumerate(reports.items()):
+        assert report.curves is not None
+        table = report.curves.equal_width
+        diagram, counts = figure.add_subplot(grid[0, column]), figure.add_subplot(grid[1, column])
+        _draw_bins(diagram, table)
+        _draw_curves(diagram, report, np.asarray)
+        diagram.set(xlim=(0, 1), ylim=(0, 1.005), title=_headline(title, report))
+        diagram.tick_params(labelbottom=False, labelleft=not column)
+        bars = counts.bar(
+            table["from"],
+            table["rows"],
+            table["to"] - table["from"],
+            align="edge",
+            color=GREY,
+            edgecolor="white",
+            linewidth=0.6,
+        )
+        if report.options.bins <= 15:
+            counts.bar_label(bars, list(map(_count, table["rows"])), fontsize=6.5)
+        predicted, observed = _axis_names(report)
+        counts.set(xlim=(0, 1), ylim=(0, 1.3 * tallest), xlabel=predicted)
+        counts.yaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(2))
+        counts.tick_params(labelleft=not column)
+        if not column:
+            diagram.set_ylabel(observed)
+            counts.set_ylabel("Rows")
+            _legend(diagram, report)
+    return figure
+
+
+def on_log_odds(report: Report) -> Figure:
+    """Bins of equal size on axes that spread out the scores near 0 and 1."""
+    assert report.curves is not None
+    table = report.curves.equal_mass
+    known = table[["predicted", "observed", "low", "high"]].to_numpy().ravel()
+    known = logit(
+        np.append(
+            known[(known > 1e-6) & (known < 1 - 1e-6)], table["predicted"].clip(1e-6, 1 - 1e-6)
+        )
+    )
+    ends = (known.min() - 0.4, known.max() + 0.4)
+
+    def place(probability: Array) -> Array:
+        return logit(np.clip(probability, 1e-9, 1 - 1e-9))
+
+    figure = Figure(figsize=(4.8, 4.8))
+    axes = figure.add_axes((0.16, 0.1, 0.8, 0.79))
+    axes.plot(ends, ends, color="black", linewidth=0.8, linestyle="--", label="Calibrated")
+    predicted, observed, low, high = (
+        place(table[name]).clip(*ends) for name in ("predicted", "observed", "low", "high")
+    )
+    _draw_points(
+        axes, predicted, observed, low, high, f"{len(table)} bins of equal size, 95% intervals"
+    )
+    _draw_curves(axes, report, place)
+    ticks = _TICKS[(logit(_TICKS) > ends[0]) & (logit(_TICKS) < ends[1])]
+    ticks = (
+        ticks[:: math.ceil(len(ticks) / 8)]
+        if len(ticks) > 2
+        else np.round(expit(np.linspace(*ends, 4)), 6)
+    )
+    labels = [f"{100 * tick:.6g}%" for tick in ticks]
+    axes.set_xticks(place(ticks), labels, fontsize=8)
+    axes.set_yticks(place(ticks), labels, fontsize=8)
+    across, up = _axis_names(report)
+    axes.set(
+        xlim=ends,
+        ylim=ends,
+        xlabel=f"{across} (log-odds scale)",
+        ylabel=up,
+        title=_headline("", report),
+    )
+    _legend(axes, report)
+    return figure
+
+
+def worst_classes(report: Report) -> Figure:
+    """The classes whose ECE against the rest lies furthest above its noise floor."""
+    rows = math.ceil(len(report.worst_classes) / 3)
+    height = 0.75 + 2.1 * rows
+    figure = Figure(figsize=(6.6, height))
+    grid = figure.add_gridspec(
+        rows, 3, left=0.1, right=0.98, bottom=0.55 / height, top=1 - 0.3 / height, hspace=0.3
+    )
+    for index, (name, table) in enumerate(report.worst_classes.items()):
+        axes = figure.add_subplot(grid[divmod(index, 3)])
+        _draw_bins(axes, table)
+        ece = np.average((table["observed"] - table["predicted"]).abs(), weights=table["rows"])
+        axes.set(xlim=(0, 1), ylim=(0, 1.005), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1))
+        axes.set_title(f"{short(name, 16)}: ECE {ece:.3f}", fontsize=9)
+    figure.supxlabel("Predicted probability of the class, against the rest", fontsize=9)
+    figure.supylabel("Observed frequency", fontsize=9)
+    return figure
+
+
+def _draw_bins(axes: Axes, table: pd.DataFrame) -> None:
+    axes.plot((0, 1), (0, 1), color="black", linewidth=0.8, linestyle="--", label="Calibrated")
+    gap = table["observed"] - table["predicted"]
+    axes.bar(
+        table["from"], gap, table["to"] - table["from"], table["predicted"],
+        align="edge", color=ORANGE, alpha=0.25, linewidth=0, label="Gap",
+    )  # fmt: skip
+    predicted, observed, low, high = table[["predicted", "observed", "low", "high"]].to_numpy().T
+    _draw_points(axes, predicted, observed, low, high, "Bins, 95% intervals")
+
+
+def _draw_points(
+    axes: Axes, predicted: Array, observed: Array, low: Array, high: Array, label: str
+) -> None:
+    errors = np.nan_to_num([observed - low, high - observed]).clip(0)
+    axes.errorbar(
+        predicted,
+        observed,
+        errors,
+        fmt="o",
+        color=BLUE,
+        markersize=3.5,
+        linewidth=1,
+        zorder=3,
+        clip_on=False,
+        label=label,
+    )
+
+
+def _draw_curves(axes: Axes, report: Report, place: Callable[[Array], Array]) -> None:
+    assert report.curves is not None
+    smooth, metrics = report.curves.smooth, report.metrics
+    if smooth is not None:
+        across = place(smooth["predicted"])
+        axes.fill_between(
+            across, place(smooth["low"]), place(smooth["high"]), color=BLUE, alpha=0.14, linewidth=0
+        )
+        axes.plot(
+            across,
+            place(smooth["observed"]),
+            color=BLUE,
+            linewidth=1.1,
+            label="Smooth curve, 95% band",
+        )
+    if "slope" in metrics:
+        seen = pd.concat(
+            [report.curves.equal_width["predicted"], report.curves.equal_mass["predicted"]]
+        )
+        grid = np.linspace(logit(max(seen.min(), 1e-6)), logit(min(seen.max(), 1 - 1e-6)), 200)
+        fitted = expit(metrics["intercept"] + metrics["slope"] * grid)
+        axes.plot(
+            place(expit(grid)),
+            place(fitted),
+            color=GREEN,
+            linewidth=1.1,
+            label="Fitted slope and intercept",
+        )
+
+
+def _legend(axes: Axes, report: Report) -> None:
+    """In the corner that the curve leaves free."""
+    is_above = report.metrics.get("intercept", 0) > 0.2
+    axes.legend(loc="lower right" if is_above else "upper left")
+
+
+def _axis_names(report: Report) -> tuple[str, str]:
+    if report.scale.binary:
+        return f"Predicted probability of “{short(report.scale.event)}”", "Observed frequency"
+    return "Confidence", "Accuracy"
+
+
+def _headline(title: str, report: Report) -> str:
+    metrics = report.metrics
+    first = f"ECE {with_interval(metrics, 'ece')}, {metrics['labelled_rows']:,} rows"
+    second = f"slope {with_interval(metrics, 'slope', '.2f')}"
+    if "intercept" in metrics:
+        second += f", intercept {metrics['intercept']:+.2f}"
+    return f"{title}: {first}\n{second}" if title else f"{first}\n{second}"
+
+
+def _count(rows: float) -> str:
+    return (
+        f"{rows:.0f}"
+        if rows < 1e4
+        else f"{rows / 1e3:.0f}k"
+        if rows < 1e6
+        else f"{rows / 1e6:.1f}M"
+    )

@@ -1,0 +1,57 @@
+"""A recalibration, in words and small tables."""
+
+import pandas as pd
+
+from calibmon.recalibration.judging import Trial
+from calibmon.reports.document import Document
+from calibmon.reports.wording import provenance_table, with_interval
+
+_COMPARED = {
+    "ece": ".4f",
+    "slope": ".2f",
+    "intercept_in_the_large": "+.2f",
+    "log_loss": ".4f",
+    "brier": ".4f",
+    "mean_confidence": ".3f",
+    "accuracy": ".3f",
+    "auroc": ".3f",
+}
+_TITLES = {
+    "thresholds": "At your thresholds, before and after",
+    "recall": "Recall, before and after",
+    "threshold_choices": "A separate choice: thresholds for the corrected scores",
+    "methods": "Each method's held-out gain",
+}
+
+
+def describe_trial(
+    trial: Trial, headline: str, reason: str, provenance: dict[str, str]
+) -> Document:
+    before, after, correction = trial.before.metrics, trial.after.metrics, trial.correction
+    comparison = pd.DataFrame(
+        {
+            "metric": name,
+            "before": with_interval(before, name, spec),
+            "after": with_interval(after, name, spec),
+        }
+        for name, spec in _COMPARED.items()
+    )
+    parameters = f"Temperature {correction.temperature:.4g}"
+    if correction.biases and correction.positive is not None:
+        parameters += f", intercept {correction.biases[correction.positive]:+.4g}"
+    elif correction.biases:
+        parameters += ", and a bias per class"
+    changed = (
+        f"{trial.changed_classes:,} predicted classes change"
+        if trial.changed_classes
+        else "no predicted class changes"
+    )
+    tables = {_TITLES[name]: trial.tables[name] for name in _TITLES if name in trial.tables}
+    methods = tables.pop(_TITLES["methods"])
+    return Document(
+        title=headline,
+        verdict=[reason],
+        numbers=[f"{parameters}; {changed}", trial.split.description],
+        tables={"On the held-out rows": comparison} | tables,
+        details={_TITLES["methods"]: methods, "How it was measured": provenance_table(provenance)},
+    )

@@ -1,0 +1,1 @@
+"""Every read from and write to MLflow."""

@@ -1,0 +1,168 @@
+"""A monitor's history: a chain of runs, one per event, to which any process can add exactly once.
+
+An event's run is prepared in full, and is then committed by one atomic write: the parameter
+`next` on the event before it, which MLflow lets only one writer set. A run that is never
+committed counts for nothing. A committed run is marked finished once it has been published.
+"""
+
+import getpass
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Run as RunInfo
+from mlflow.entities import ViewType
+from mlflow.exceptions import MlflowException
+
+from calibmon.errors import CalibmonError, nearest
+from calibmon.store.formats import EVENT_FILE, Event, EventKind, read_json
+from calibmon.store.runs import Run, experiment_id
+from calibmon.store.tracking import is_missing
+
+_EXPERIMENT_PREFIX = "calibmon/"
+KIND, KEY = "calibmon.kind", "calibmon.key"
+_HEAD, _NEXT = "calibmon.head", "calibmon.next"
+
+
+class Ledger:
+    def __init__(self, name: str, root: Run) -> None:
+        self.name, self.root = name, root
+        self._client = root.client
+        self._last: Event | None = None
+
+    @classmethod
+    def open(cls, client: MlflowClient, name: str) -> "Ledger":
+        experiment = client.get_experiment_by_name(_EXPERIMENT_PREFIX + name)
+        root = experiment and _find_root(client, experiment_id(client, experiment.name))
+        if not root:
+            found = client.search_experiments(filter_string=f"name LIKE '{_EXPERIMENT_PREFIX}%'")
+            names = [each.name.removeprefix(_EXPERIMENT_PREFIX) for each in found]
+            raise CalibmonError(
+                f"There is no monitor {name!r} in this tracking "
+                f"store.{nearest(name, set(names) - {name})} "
+                "Check MLFLOW_TRACKING_URI, or make it with calibmon init."
+            )
+        return cls(name, root)
+
+    @classmethod
+    def create(cls, client: MlflowClient, name: str) -> "Ledger":
+        """Or open it, if it is there."""
+        experiment = experiment_id(client, _EXPERIMENT_PREFIX + name)
+        token = hashlib.sha256(f"{getpass.getuser()} {name}".encode()).hexdigest()[:16]
+        with FileLock(Path(tempfile.gettempdir(), f"calibmon-{token}.lock")):
+            if _find_root(client, experiment) is None:
+                Run.start(client, experiment, name, {KIND: "monitor", "calibmon.monitor": name})
+        ledger = cls.open(client, name)  # between machines, the oldest run wins
+        ledger.root.finish()
+        return ledger
+
+    def head(self) -> tuple[Event | None, bool]:
+        """The last event, and whether it has been published."""
+        try:
+            run = self._client.get_run(self._last.run_id if self._last else self.root.id)
+            if self._last is None and _HEAD in run.data.tags:
+                run = self._client.get_run(run.data.tags[_HEAD])
+            while _NEXT in run.data.params:
+                run = self._client.get_run(run.data.params[_NEXT])
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+            raise self._broken() from None
+        if run.info.lifecycle_stage != "active":  # the chain can only grow from an active run
+            self._client.restore_run(run.info.run_id)
+        if run.info.run_id == self.root.id:
+            return None, True
+        if self._last is None or self._last.run_id != run.info.run_id:
+            self._last = self.read(run.info.run_id)
+        return self._last, run.info.status == "FINISHED"
+
+    def read(self, run_id: str) -> Event:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                return read_json(
+                    self.root.sibling(run_id).download(EVENT_FILE, Path(folder)), Event
+                )
+            except MlflowException as error:
+                if not is_missing(error):
+                    raise
+                raise self._broken() from None
+
+    def backwards(self, event: Event) -> Iterator[Event]:
+        yield event
+        while event.previous != self.root.id:
+            event = self.read(event.previous)
+            yield event
+
+    def begin(self, kind: str, name: str, key: str = "") -> Run:
+        tags = {
+            KIND: kind,
+            KEY: key,
+            "calibmon.monitor": self.name,
+            "mlflow.parentRunId": self.root.id,
+        }
+        return Run.start(self._client, self.root.experiment_id, name, tags)
+
+    def commit(self, event: Event) -> bool:
+        """False if another event took its place; its files must be in its run by now."""
+        committed = self.root.sibling(event.previous).claim(_NEXT, event.run_id)
+        if committed:
+            self._last = event
+        return committed
+
+    def mark_published(self, event: Event) -> None:
+        """Also clears away attempts at the same event that died or lost."""
+        for rival in self.search(event.kind, event.key, "RUNNING", ViewType.ACTIVE_ONLY):
+            if rival.info.run_id != event.run_id:
+                self.discard(rival.info.run_id)
+        self.root.log_facts({}, {_HEAD: event.run_id})
+        self.root.sibling(event.run_id).finish()
+
+    def discard(self, run_id: str) -> None:
+        self._client.delete_run(run_id)
+
+    def is_discarded(self, run_id: str) -> bool:
+        return self._client.get_run(run_id).info.lifecycle_stage != "active"
+
+    def published(self, kind: EventKind, key: str) -> str | None:
+        """The run of such an event. Call `head` first, and publish that."""
+        return next((run.info.run_id for run in self.search(kind, key)), None)
+
+    def search(
+        self, kind: str, key: str | None = None, status: str = "FINISHED", view: int = ViewType.ALL
+    ) -> Iterator[RunInfo]:
+        """Oldest first. Kinds and keys are calibmon's words and digests, never a user's text."""
+        condition = f"tags.`{KIND}` = '{kind}' AND attributes.status = '{status}'"
+        condition += "" if key is None else f" AND tags.`{KEY}` = '{key}'"
+        token = None
+        while True:
+            page = self._client.search_runs(
+                [self.root.experiment_id],
+                condition,
+                view,
+                500,
+                ["attributes.start_time ASC"],
+                token,
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _broken(self) -> CalibmonError:
+        return CalibmonError(
+            f"A run of the monitor {self.name!r} is gone for good, or its artifacts are. Restore "
+            "it from a backup, or start a monitor under another `name`."
+        )
+
+
+def _find_root(client: MlflowClient, experiment: str) -> Run | None:
+    order = ["attributes.start_time ASC", "attributes.run_id ASC"]
+    found = client.search_runs([experiment], f"tags.`{KIND}` = 'monitor'", ViewType.ALL, 1, order)
+    if found and found[0].info.lifecycle_stage != "active":
+        raise CalibmonError(
+            f"The monitor's run is deleted. Restore it with `mlflow runs restore --run-id "
+            f"{found[0].info.run_id}`, or choose another `name`."
+        )
+    return Run(client, experiment, found[0].info.run_id) if found else None

@@ -1,0 +1,140 @@
+"""Finding and loading logged models."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mlflow.artifacts
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+from calibmon.credentials import without_credentials
+from calibmon.errors import CalibmonError
+from calibmon.serving.loading import load_pyfunc
+from calibmon.serving.model import BASE_FOLDER
+from calibmon.store.formats import ModelRef
+from calibmon.store.tracking import explain_failure, is_missing
+
+MARK = "calibmon"  # the key in the metadata of the models that calibmon saves
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    ref: ModelRef
+    pyfunc: Any  # for a version that calibmon registered, the model inside it
+    folder: Path | None  # where `pyfunc` is saved, if that is known
+    wrapper: Path | None = None  # the folder of the correction around it
+    _download: Any = None  # a temporary folder that lives as long as the model
+
+
+def pin(client: MlflowClient, uri: str) -> ModelRef:
+    """An alias or `latest` becomes the version that it names now."""
+    if without_credentials(uri) != uri:
+        raise CalibmonError(
+            "The model URI holds a credential, and would be stored. Put it in the environment."
+        )
+    named = re.fullmatch(r"models:/+([^/@]+)(?:/([^/]+)|@(.+))/?", uri)
+    if named is None:
+        is_local = not re.match(r"\w\w+:", uri)
+        return ModelRef(str(Path(uri).resolve()) if is_local else uri)
+    name, number, alias = named.groups()
+    try:
+        if alias:
+            version = client.get_model_version_by_alias(name, alias)
+        elif number.isdigit():
+            version = client.get_model_version(name, number)
+        else:
+            found = client.get_latest_versions(
+                name, None if number.lower() == "latest" else [number]
+            )
+            if not found:
+                raise CalibmonError(
+                    f"The registered model {name!r} has no version at {number!r}. Name one by "
+                    "number."
+                )
+            version = max(found, key=lambda each: int(each.version))
+    except MlflowException as error:
+        if explain_failure(error):
+            raise
+        raise CalibmonError(
+            f"There is no model {uri}: {error.message} Check the URI and MLFLOW_TRACKING_URI."
+        ) from None
+    return ModelRef(f"models:/{name}/{version.version}", name, str(version.version))
+
+
+def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:
+    download = tempfile.TemporaryDirectory(prefix="calibmon-model-")
+    try:
+        folder = Path(mlflow.artifacts.download_artifacts(ref.uri, dst_path=download.name))
+        metadata = Model.load(str(folder))
+        wrapper = (
+            folder / metadata.flavors["python_function"]["data"] if _is_ours(metadata) else None
+        )
+        inner = wrapper / BASE_FOLDER if wrapper else folder
+        pyfunc = load_pyfunc(str(inner))
+    except Exception as error:
+        # Loading runs the model's own code and libraries, which may raise anything.
+        if explain_failure(error):
+            raise
+        cure = (
+            "Install the model's requirements."
+            if isinstance(error, ImportError)
+            else "Check the URI."
+        )
+        raise CalibmonError(f"The model {ref.uri} cannot be loaded: {error}. {cure}") from error
+    return LoadedModel(_identified(client, ref, metadata, pyfunc), pyfunc, inner, wrapper, download)
+
+
+def adopt(client: MlflowClient, model: Any) -> LoadedModel:
+    """A model that `mlflow.evaluate` has loaded, and of which it does not pass on the URI."""
+    metadata = getattr(model, "metadata", None)
+    if metadata is None:
+        return LoadedModel(ModelRef(""), model, None)
+    uri = f"models:/{metadata.model_id}" if metadata.model_id else ""
+    if not uri and metadata.run_id and metadata.artifact_path:
+        uri = f"runs:/{metadata.run_id}/{metadata.artifact_path}"
+    served = getattr(model, "_model_impl", None)
+    if _is_ours(metadata) and served is not None and hasattr(served, "base"):
+        ref = _identified(client, ModelRef(uri), metadata, served.base)
+        return LoadedModel(ref, served.base, served.folder / BASE_FOLDER, served.folder)
+    return LoadedModel(_identified(client, ModelRef(uri), metadata, model), model, None)
+
+
+def _is_ours(metadata: Model) -> bool:
+    return MARK in (metadata.metadata or {})
+
+
+def _identified(client: MlflowClient, ref: ModelRef, metadata: Model, inner: Any) -> ModelRef:
+    ref = replace(ref, uuid=metadata.model_uuid, family=inner.metadata.model_uuid)
+    if not metadata.model_id:
+        return ref
+    try:
+        logged = client.get_logged_model(metadata.model_id)
+    except MlflowException as error:
+        if not is_missing(error) and error.error_code != "PERMISSION_DENIED":
+            raise
+        return ref  # it was logged in another store, or has been deleted
+    ref = replace(ref, model_id=logged.model_id, logged_name=logged.name)
+    if ref.name is not None:
+        return ref
+    versions = [
+        (v["name"], v["version"]) for v in json.loads(logged.tags.get("mlflow.modelVersions", "[]"))
+    ]
+    if not versions:  # a version made by the client's own call leaves no such tag
+        sources = (logged.model_uri, logged.artifact_location)
+        found = [
+            v
+            for s in sources
+            if "'" not in s
+            for v in client.search_model_versions(f"source_path = '{s}'")
+        ]
+        versions = [(version.name, version.version) for version in found]
+    if len({name for name, _ in versions}) != 1:
+        return ref
+    return replace(
+        ref, name=versions[0][0], version=str(max(int(number) for _, number in versions))
+    )

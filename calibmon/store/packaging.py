@@ -1,0 +1,90 @@
+"""A model and its correction -> a folder that MLflow serves without calibmon."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import mlflow.artifacts
+import mlflow.pyfunc
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ParamSchema, ParamSpec
+
+import calibmon.serving
+from calibmon import __version__
+from calibmon.errors import Refused
+from calibmon.serving.correction import Correction
+from calibmon.serving.flavours.base import Flavour
+from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, write_correction
+from calibmon.serving.novelty import Profile
+from calibmon.store.models import MARK, LoadedModel
+
+_SOURCE = Path(calibmon.serving.__file__).parent
+
+
+def save_corrected(
+    folder: Path,
+    model: LoadedModel,
+    correction: Correction,
+    flavour: Flavour,
+    profile: Profile | None,
+    identity: dict[str, Any],
+) -> Path:
+    """`identity` holds the ids of the logged model that it is to become."""
+    data = folder / "calibrated"
+    base = data / BASE_FOLDER
+    data.mkdir(parents=True)
+    _copy_base(model, base)
+    write_correction(data, correction, flavour.score_keys)
+    if profile is not None:
+        profile.save(data / PROFILE_FILE)
+    package = _package_name(flavour)
+    shutil.copytree(_SOURCE, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    original = Model.load(str(base))
+    inputs, outputs = original.get_input_schema(), original.get_output_schema()
+    inherited = original.get_params_schema()
+    params = [spec for spec in (inherited.params if inherited else ()) if spec.name != "output"]
+    requirements = base / "requirements.txt"
+    mlflow.pyfunc.save_model(
+        str(folder / "model"),
+        loader_module=package,
+        data_path=str(data),
+        code_paths=[str(folder / package)],
+        mlflow_model=Model(**identity),
+        signature=ModelSignature(
+            inputs, outputs, ParamSchema([*params, ParamSpec("output", "string", "original")])
+        ),
+        # The serving code adds none of its own, and inferring them is slow and often wrong.
+        pip_requirements=str(requirements) if requirements.exists() else ["mlflow"],
+        model_config={"device": None} | (original.flavors["python_function"].get("config") or {}),
+        metadata=(original.metadata or {}) | {MARK: {"version": __version__}},
+    )
+    return folder / "model"
+
+
+def _copy_base(model: LoadedModel, target: Path) -> None:
+    if model.folder is not None:
+        shutil.copytree(model.folder, target)
+    elif model.ref.uri:
+        download = mlflow.artifacts.download_artifacts(
+            model.ref.uri, dst_path=str(target.parent.parent / "download")
+        )
+        shutil.copytree(download, target)
+    elif not hasattr(model.pyfunc, "metadata"):  # a plain callable
+        mlflow.pyfunc.save_model(str(target), python_model=model.pyfunc.python_model)
+    else:
+        raise Refused(
+            "mlflow.evaluate does not say where this model's files are. Log the model, or run "
+            "calibmon recalibrate --model PATH."
+        )
+
+
+def _package_name(flavour: Flavour) -> str:
+    """Python keeps the first package of a name, even when its folder is gone.
+
+    Versions can therefore share a name only if they have the same code and import the same part.
+    """
+    digest = hashlib.sha256(type(flavour).__name__.encode())
+    for file in sorted(_SOURCE.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return f"calibrated_model_{digest.hexdigest()[:12]}"

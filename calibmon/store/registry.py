@@ -1,0 +1,93 @@
+"""Versions and aliases in the model registry."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from calibmon.errors import Refused
+from calibmon.store.formats import ModelRef
+from calibmon.store.runs import Run
+from calibmon.store.tracking import is_missing
+
+ALIAS = "calibrated"
+METHOD_TAG = "calibmon.method"
+FAMILY_TAG = "calibmon.family"
+RUN_TAG = "calibmon.run_id"
+FOLDER_TAG = "calibmon.artifacts"
+
+
+def name_for(client: MlflowClient, source: ModelRef, asked: str | None) -> str:
+    if name := asked or source.name:
+        return name
+    if (
+        source.logged_name
+        and _unless_missing(client.get_registered_model, source.logged_name) is None
+    ):
+        return source.logged_name
+    raise Refused(
+        "The model belongs to no one registered model. Set `name` to the one that should get the "
+        "version."
+    )
+
+
+def version_at(client: MlflowClient, name: str, alias: str) -> ModelVersion | None:
+    return _unless_missing(client.get_model_version_by_alias, name, alias)
+
+
+def has_version(client: MlflowClient, name: str, number: str) -> bool:
+    return number.isdigit() and _unless_missing(client.get_model_version, name, number) is not None
+
+
+def _unless_missing(get: Callable[..., Any], *names: str) -> Any:
+    try:
+        return get(*names)
+    except MlflowException as error:
+        if is_missing(error):
+            return None
+        raise
+
+
+def move_alias(client: MlflowClient, name: str, alias: str, version: str | None) -> None:
+    if version is None:
+        client.delete_registered_model_alias(name, alias)
+    else:
+        client.set_registered_model_alias(name, alias, version)
+
+
+def register(
+    run: Run,
+    name: str,
+    save: Callable[[dict[str, Any]], Path],
+    tags: Mapping[str, str],
+    description: str,
+) -> tuple[str, bool]:
+    """The new version's number, and whether it got the alias. `save` also checks what it saved."""
+    client = run.client
+    logged = client.create_logged_model(
+        run.experiment_id, ALIAS, source_run_id=run.id, model_type="classifier"
+    )
+    try:
+        identity = {
+            "model_id": logged.model_id,
+            "run_id": run.id,
+            "artifact_path": logged.artifact_location,
+        }
+        client.log_model_artifacts(logged.model_id, str(save(identity)))
+    except BaseException:
+        client.finalize_logged_model(logged.model_id, "FAILED")
+        raise
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(run.id, [LoggedModelOutput(logged.model_id, step=0)])
+    version = str(mlflow.register_model(logged.model_uri, name, tags=dict(tags)).version)
+    client.update_model_version(name, version, description)
+    holder = version_at(client, name, ALIAS)
+    is_ours = holder is None or METHOD_TAG in holder.tags
+    if is_ours:
+        move_alias(client, name, ALIAS, version)
+    return version, is_ours

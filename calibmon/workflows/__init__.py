@@ -1,0 +1,1 @@
+"""What each command does, told in the parts below it."""

@@ -1,0 +1,189 @@
+"""Try a correction and, if it proves itself, register it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pyarrow as pa
+
+from calibmon.errors import Refused
+from calibmon.recalibration.judging import Trial, try_correction
+from calibmon.reports.artifacts import write_page, write_trial
+from calibmon.reports.document import Document, as_markdown
+from calibmon.reports.trial_wording import describe_trial
+from calibmon.scoring.device import device_for_sums
+from calibmon.scoring.reading import Reading
+from calibmon.scoring.records import uncorrected_predictions, write_tables
+from calibmon.scoring.sample import Sample
+from calibmon.scoring.scorer import Scorer
+from calibmon.serving.correction import Correction
+from calibmon.serving.novelty import Profile
+from calibmon.settings import Settings
+from calibmon.store import registry
+from calibmon.store.models import LoadedModel
+from calibmon.store.packaging import save_corrected
+from calibmon.store.runs import Run
+from calibmon.workflows.assessing import with_counts
+from calibmon.workflows.monitor import scratch
+
+HELD_OUT_FILE = "data/held_out.parquet"
+_CHECKED_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Material:
+    """Labelled rows, and the model that scored them."""
+
+    table: pa.Table
+    reading: Reading
+    model: LoadedModel | None
+    scorer: Scorer
+    sample: Sample
+    profile: Profile | None
+    provenance: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Recalibrated:
+    registered: bool
+    name: str | None
+    version: str | None
+    method: str
+    reason: str
+    document: Document
+    temperature: float | None = None
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
+    provenance: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        sides = {"before": self.before, "after": self.after}
+        logged = {
+            f"{side}/{name}": value for side, own in sides.items() for name, value in own.items()
+        }
+        return logged | (
+            {} if self.temperature is None else {"fitted_temperature": self.temperature}
+        )
+
+
+def correct(
+    material: Material, settings: Settings, run: Run, folder: Path, under: str
+) -> Recalibrated:
+    """Writes its files to `folder`, which the caller logs at `under`. A refusal is a result."""
+    name = settings.name or (material.model.ref.name if material.model else None)
+    try:
+        trial, held_out = _try(material, settings)
+    except Refused as refusal:
+        reason = str(refusal)
+        document = Document("Nothing was registered", verdict=[reason])
+        return Recalibrated(
+            False, name, None, settings.method, reason, document, provenance=material.provenance
+        )
+    pictures = write_trial(folder, trial, settings.plots)
+    reason, version, headline = trial.reason, None, "Nothing was registered"
+    provenance = material.provenance | {"split": trial.split.description, "method": trial.method}
+    provenance = with_counts(provenance, trial.before)
+    try:
+        if trial.proved:
+            write_tables(folder / HELD_OUT_FILE, [held_out])
+            # A version must never exist without the rows that a promotion needs.
+            run.upload(folder, under or None)
+            name, version, has_alias = _register(
+                material, trial.correction, settings, run, under, reason
+            )
+            headline = f"Registered {name} version {version}" + (
+                f" as @{registry.ALIAS}" if has_alias else ""
+            )
+            if not has_alias:
+                reason += (
+                    f" The alias {registry.ALIAS!r} is yours, on a version that calibmon did not "
+                    "make, so it stays."
+                )
+    except Refused as refusal:
+        reason += f" {refusal}"
+    document = describe_trial(trial, headline, reason, provenance)
+    write_page(folder, document, pictures)
+    return Recalibrated(
+        version is not None, name, version, trial.method, reason, document,
+        trial.correction.temperature, trial.before.metrics, trial.after.metrics, provenance,
+    )  # fmt: skip
+
+
+def _try(material: Material, settings: Settings) -> tuple[Trial, pa.Table]:
+    table = material.table
+    rows = uncorrected_predictions(table, material.reading, device_for_sums(material.scorer.device))
+    usable = np.flatnonzero((rows.labels >= 0) & (rows.weight_array() > 0))
+    if not len(usable):
+        raise Refused(
+            "There are no labelled rows. Give --data FILE with labels, or add them with calibmon "
+            "labels."
+        )
+    times = table["time"].to_numpy()[usable] if "time" in table.column_names else None
+    trial = try_correction(rows.take(usable), material.reading.correction, times, settings)
+    return trial, table.take(usable[trial.split.judging])
+
+
+def _register(
+    material: Material,
+    correction: Correction,
+    settings: Settings,
+    run: Run,
+    under: str,
+    reason: str,
+) -> tuple[str, str, bool]:
+    model, flavour = material.model, material.scorer.flavour
+    if model is None or flavour is None:
+        raise Refused(
+            "The scores were saved with the rows, so there is no model to register: apply the "
+            "correction where they are made."
+        )
+    name = registry.name_for(run.client, model.ref, settings.name)
+    if settings.abstain and material.profile is None:
+        raise Refused("`abstain` needs a reference of at least 200 rows.")
+    tags = {
+        registry.METHOD_TAG: correction.method,
+        registry.FAMILY_TAG: model.ref.family or "",
+        registry.RUN_TAG: run.id,
+        registry.FOLDER_TAG: under,
+        "calibmon.temperature": repr(correction.temperature),
+        "calibmon.source": str(model.ref),
+    }
+    with scratch() as folder:
+
+        def save(identity: dict[str, Any]) -> Path:
+            profile = material.profile if settings.abstain else None
+            saved = save_corrected(folder, model, correction, flavour, profile, identity)
+            _check_loaded_back(saved, correction, material)
+            return saved
+
+        description = as_markdown(
+            Document(f"{model.ref}, recalibrated by calibmon", verdict=[reason])
+        )
+        return name, *registry.register(run, name, save, tags, description)
+
+
+def _check_loaded_back(saved: Path, correction: Correction, material: Material) -> None:
+    features, scores = (
+        material.sample.features.iloc[:_CHECKED_ROWS],
+        material.sample.scores[:_CHECKED_ROWS],
+    )
+    try:
+        loaded = mlflow.pyfunc.load_model(
+            str(saved), True, model_config={"device": str(material.scorer.device)}
+        )
+        # Past the signature, which may refuse gaps in integers that the model itself takes.
+        answer = loaded._model_impl.predict(features, {"output": "probabilities"}).to_numpy()
+    except Exception as error:  # it runs the user's model
+        raise Refused(
+            f"The version could not be loaded back and run: {type(error).__name__}: {error}"
+        ) from error
+    gap = float(np.abs(answer - correction.probabilities(scores)).max())
+    if not gap <= material.scorer.tolerance(scores):
+        raise Refused(
+            "Loaded back, the version's probabilities differ from the judged ones by up to "
+            f"{gap:.2g}. "
+            "Check that the model gives the same answer each time."
+        )

@@ -1,0 +1,166 @@
+"""calibmon recalibrate: find labelled rows, try a correction on them, and record the attempt."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from calibmon.errors import CalibmonError
+from calibmon.inputs.sources import Source
+from calibmon.reports.artifacts import PAGE
+from calibmon.reports.document import as_markdown
+from calibmon.scoring.records import read_tables
+from calibmon.settings import Settings, parse_settings
+from calibmon.store import models
+from calibmon.store.formats import ROWS_FILE, Event
+from calibmon.store.runs import DESCRIPTION, Run, table_tag
+from calibmon.store.tracking import connect
+from calibmon.workflows.assessing import make_basis, provenance, score, scorer_for
+from calibmon.workflows.correcting import Material, Recalibrated, correct
+from calibmon.workflows.history import batch_runs, current_entries, download_rows, parse_since
+from calibmon.workflows.monitor import Monitor, scratch
+from calibmon.workflows.presenting import links_for, now
+
+VERSION_TAG = "calibmon.registered_version"
+
+
+def recalibrate(given: Mapping[str, Any], data: Path | None) -> Recalibrated:
+    settings = parse_settings(given)
+    source = None if data is None else Source.of(data)
+    with scratch() as folder:
+        if settings.monitor is None and (settings.model or settings.scores):
+            material = _without_monitor(settings, source, folder)
+            run = Run.start_alone(connect(), "recalibration", "recalibration")
+        else:
+            monitor = Monitor.open(given)
+            head = monitor.head()
+            settings = monitor.settings(head.state.baselines[-1])
+            material = _from_monitor(monitor, head, settings, source, folder)
+            run = monitor.ledger.begin("recalibration", "recalibration")
+        shown = folder / "shown"
+        shown.mkdir()
+        outcome = correct(
+            replace(material, table=_since(material.table, settings)), settings, run, shown, ""
+        )
+        if outcome.before:
+            outcome = replace(
+                outcome,
+                document=replace(
+                    outcome.document, links={"Report": run.link(f"/artifacts/{PAGE}")}
+                ),
+            )
+        run.upload(shown)
+        links = links_for(outcome.provenance, material.model.ref if material.model else None)
+        run.log_inputs(links)
+        run.log_metrics(outcome.metrics, now(), links=links)
+        tags = {
+            DESCRIPTION: as_markdown(outcome.document),
+            "calibmon.reason": outcome.reason,
+        } | table_tag(shown)
+        run.log_facts(
+            outcome.provenance,
+            tags
+            | ({VERSION_TAG: f"{outcome.name}/{outcome.version}"} if outcome.registered else {}),
+        )
+        run.finish()
+    return outcome
+
+
+def _without_monitor(settings: Settings, source: Source | None, folder: Path) -> Material:
+    if source is None or settings.target is None:
+        raise CalibmonError("Without a monitor, give --data FILE and --target COLUMN.")
+    client = connect()
+    model = models.load(client, models.pin(client, settings.model)) if settings.model else None
+    ref, scorer = model.ref if model else None, scorer_for(model, settings)
+    rows = score(source, scorer, settings, folder, builds_profile=settings.abstain)
+    profile = make_basis(rows, ref, settings)[0].profile if settings.abstain else None
+    table, reading = pa.concat_tables(read_tables(rows.records.path)), rows.records.reading
+    facts = provenance(source.name, source.digest, reading, scorer.device, ref, settings)
+    return Material(table, reading, model, scorer, rows.harvest.sample, profile, facts)
+
+
+def _from_monitor(
+    monitor: Monitor, head: Event, settings: Settings, source: Source | None, folder: Path
+) -> Material:
+    baseline_id = head.state.baselines[-1]
+    basis, (model, scorer) = monitor.basis(baseline_id), monitor.model(baseline_id)
+    if source is not None:
+        if settings.target is None:
+            raise CalibmonError("Name the column of labels with --target.")
+        rows = score(
+            source, scorer, settings, folder, replace(basis, profile=None), optional=("id",)
+        )
+        paths, name, digest, sample = (
+            [rows.records.path],
+            source.name,
+            source.digest,
+            rows.harvest.sample,
+        )
+    else:
+        paths, name = _stored_rows(monitor, head, settings, folder)
+        digest, sample = (
+            hashlib.sha256("".join(Source.of(p).digest for p in paths).encode()).hexdigest(),
+            basis.sample,
+        )
+    tables = [
+        table.filter(pc.is_valid(table["label"])) for path in paths for table in read_tables(path)
+    ]
+    shared = [
+        column for column in tables[0].column_names if all(column in t.column_names for t in tables)
+    ]
+    table = pa.concat_tables([each.select(shared) for each in tables], promote_options="permissive")
+    for role in ("weight", "cluster", "time"):
+        if getattr(settings, role) and role not in shared:
+            raise CalibmonError(
+                f"The stored rows were watched without `{role}`. Give --data FILE, with that "
+                "column."
+            )
+    facts = provenance(
+        name, digest, basis.baseline.reading, scorer.device, basis.baseline.model, settings
+    )
+    return Material(table, basis.baseline.reading, model, scorer, sample, basis.profile, facts)
+
+
+def _stored_rows(
+    monitor: Monitor, head: Event, settings: Settings, folder: Path
+) -> tuple[list[Path], str]:
+    """The labelled batches that the version in use has scored, else its reference."""
+    baseline_id = head.state.baselines[-1]
+    # With a `time` column, `since` chooses rows; without one, batches by when they were watched.
+    batches = batch_runs(monitor, None if settings.time else settings.since)
+    chosen = [
+        b.position
+        for b in batches
+        if b.baseline == baseline_id and b.labelled_rows and b.position <= head.state.batches
+    ]
+    if not chosen and settings.since is not None:
+        raise CalibmonError(
+            f"No labelled batch was watched since {settings.since}. Give an earlier date."
+        )
+    if not chosen:
+        return [monitor.run(baseline_id).download(ROWS_FILE, folder)], monitor.baseline(
+            baseline_id
+        ).data_name
+    entries = current_entries(monitor, head, chosen[0])
+    paths = [
+        download_rows(monitor, entries[position], folder / str(position)) for position in chosen
+    ]
+    first, last = (entries[position].result.batch for position in (chosen[0], chosen[-1]))
+    return paths, first if len(chosen) == 1 else f"{len(chosen)} batches, {first} to {last}"
+
+
+def _since(table: pa.Table, settings: Settings) -> pa.Table:
+    since: pd.Timestamp | None = parse_since(settings.since)
+    if since is None or "time" not in table.column_names:
+        return table
+    recent = table.filter(table["time"].to_numpy() >= since.to_datetime64())
+    if not len(recent):
+        raise CalibmonError(
+            f"No labelled row is from {settings.since} or later. Give an earlier date."
+        )
+    return recent

@@ -1,0 +1,170 @@
+"""calibmon watch: add a batch to a monitor, or take one look at it without one."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from calibmon.alarms.watchman import Standing
+from calibmon.errors import CalibmonError
+from calibmon.inputs.batches import expected_names
+from calibmon.inputs.periods import split_by_period
+from calibmon.inputs.sources import Readable, Source
+from calibmon.reports.artifacts import write_finding
+from calibmon.scoring.records import id_range
+from calibmon.settings import parse_settings
+from calibmon.store import models
+from calibmon.store.formats import ROWS_FILE, Entry, Event, Result, State
+from calibmon.store.runs import Run
+from calibmon.store.tracking import connect
+from calibmon.workflows.assessing import assess, make_basis, score, scorer_for
+from calibmon.workflows.history import BASELINE_TAG, IDS_TAG, POSITION_TAG
+from calibmon.workflows.monitor import Change, Monitor, scratch
+from calibmon.workflows.presenting import add_evidently, log_finding, now, result_of
+from calibmon.workflows.status import with_entries
+
+
+@dataclass(frozen=True)
+class Watched:
+    result: Result
+    is_new: bool = True
+
+
+class _BaselineChanged(Exception):
+    """The monitor was promoted or replaced while the batch was being scored."""
+
+
+def watch(monitor: Monitor, source: Source) -> Iterator[Watched]:
+    """One result, or one for each period of the file."""
+    baseline = monitor.head().state.baselines[-1]
+    settings = monitor.settings(baseline)
+    if settings.every is None:
+        yield _watch_batch(monitor, source)
+        return
+    _, scorer = monitor.model(baseline)
+    expectation = replace(scorer.expectation, columns=monitor.baseline(baseline).columns)
+    table = source.open(expected_names(expectation, settings, scorer.saved), settings)
+    with scratch() as folder:
+        for period in split_by_period(table, settings, folder):
+            yield _watch_batch(monitor, period)
+
+
+def _watch_batch(monitor: Monitor, source: Readable) -> Watched:
+    while True:
+        head = monitor.head()
+        if (earlier := _first_result(monitor, source)) is not None:
+            monitor.tell_webhook(head)
+            return earlier
+        try:
+            with scratch() as folder:
+                return _add_batch(monitor, source, head.state.baselines[-1], folder)
+        except _BaselineChanged:
+            continue
+
+
+def _first_result(monitor: Monitor, source: Readable) -> Watched | None:
+    run_id = monitor.ledger.published("batch", source.digest)
+    return (
+        None
+        if run_id is None
+        else Watched(monitor.ledger.read(run_id).entries[0].result, is_new=False)
+    )
+
+
+def _add_batch(monitor: Monitor, source: Readable, baseline_id: str, folder: Path) -> Watched:
+    basis, settings = monitor.basis(baseline_id), monitor.settings(baseline_id)
+    baseline = basis.baseline
+    rows = score(
+        source, monitor.model(baseline_id)[1], settings, folder, basis, optional=("target",)
+    )
+    finding, evidence = assess(rows, baseline, baseline.model, settings)
+    pictures, started = write_finding(folder, finding, settings.plots), now()
+    ids = json.dumps(id_range(rows.records.path))
+
+    def prepare(state: State, run: Run) -> Change:
+        if state.baselines[-1] != baseline_id:
+            monitor.ledger.discard(run.id)
+            raise _BaselineChanged
+        position = state.batches + 1
+        standing = baseline.watchman.after(state.standing, evidence, position, source.name)
+        add_evidently(folder, rows.harvest.sample, basis, standing.alarms, settings)
+        tags = {POSITION_TAG: str(position), BASELINE_TAG: baseline_id, IDS_TAG: ids}
+        log_finding(run, folder, finding, standing.alarms, pictures, baseline.model, started, tags)
+        diagnosis, metrics = finding.report.diagnosis, finding.report.metrics
+        entry = Entry(
+            result=result_of(finding, standing.alarms, run),
+            position=position,
+            revision=0,
+            baseline=baseline_id,
+            rows_run=run.id,
+            rows_path=ROWS_FILE,
+            watched=started,
+            evidence=evidence,
+            standing_before=state.standing,
+            verdict=diagnosis.verdict if diagnosis else "no labels",
+            provenance=finding.provenance,
+            strange=[]
+            if finding.strange is None
+            else json.loads(finding.strange.to_json(orient="records")),
+            notes=finding.notes,
+        )
+        state = replace(
+            state,
+            standings=state.standings | {baseline_id: standing},
+            batches=position,
+            pending_rows=state.pending_rows + int(metrics["rows"] - metrics["labelled_rows"]),
+        )
+        return Change(with_entries(state, (entry,)), (entry,))
+
+    outcome = monitor.append(
+        "batch", source.name, source.digest, lambda _: _first_result(monitor, source), prepare
+    )
+    return Watched(outcome.entries[0].result) if isinstance(outcome, Event) else outcome
+
+
+class OneLook:
+    """Each batch gets a run of its own, and is compared with the reference if one is given."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._settings = settings = parse_settings(given)
+        if settings.every is not None:
+            raise CalibmonError(
+                "`every` builds a history, which needs a monitor. Run calibmon init first."
+            )
+        self._client = client = connect()
+        self._model = (
+            models.load(client, models.pin(client, settings.model)) if settings.model else None
+        )
+        self._ref = self._model.ref if self._model else None
+        self._scorer, self._basis = scorer_for(self._model, settings), None
+        if settings.reference is not None:
+            with scratch() as folder:
+                reference = Source.of(settings.reference, "the reference")
+                rows = score(
+                    reference,
+                    self._scorer,
+                    settings,
+                    folder,
+                    builds_profile=True,
+                    optional=("target",),
+                )
+                self._basis = make_basis(rows, self._ref, settings)[0]
+
+    def watch(self, source: Source) -> Iterator[Watched]:
+        settings, basis = self._settings, self._basis
+        with scratch() as folder:
+            rows = score(source, self._scorer, settings, folder, basis)
+            finding, evidence = assess(rows, basis.baseline if basis else None, self._ref, settings)
+            alarms = (
+                basis.baseline.watchman.after(Standing(), evidence, 1, source.name).alarms
+                if basis
+                else ()
+            )
+            pictures = write_finding(folder, finding, settings.plots)
+            if basis is not None:
+                add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
+            run = Run.start_alone(self._client, source.name, "look")
+            log_finding(run, folder, finding, alarms, pictures, self._ref, now())
+            run.finish()
+        yield Watched(result_of(finding, alarms, run))

@@ -1,0 +1,1 @@
+"""calibmon as evaluators for `mlflow.evaluate`."""

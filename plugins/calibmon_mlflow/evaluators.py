@@ -1,0 +1,70 @@
+"""MLflow's arguments -> calibmon's workflow.
+
+MLflow imports this for every evaluation in the environment, so it imports nothing heavy up front.
+"""
+
+import logging
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
+
+from calibmon.credentials import without_credentials
+from calibmon.errors import CalibmonError, UnscorableModel
+from calibmon.settings import FIELDS
+
+_log = logging.getLogger("calibmon")
+
+
+class CalibrationEvaluator(ModelEvaluator):
+    model_type = "classifier"
+
+    def __init__(self) -> None:
+        self._times_asked = 0
+
+    def can_evaluate(self, *, model_type: str, evaluator_config: Any, **kwargs: Any) -> bool:  # type: ignore[override]
+        self._times_asked += 1
+        return model_type == self.model_type
+
+    @property
+    def _was_asked_for(self) -> bool:
+        """MLflow asks a named evaluator once, and one that it came upon by itself twice."""
+        return self._times_asked < 2
+
+    def evaluate(
+        self, *, model: Any = None, dataset: Any, run_id: str, evaluator_config: Any, **kwargs: Any
+    ) -> EvaluationResult | None:
+        config = dict(evaluator_config or {})
+        if not self._was_asked_for:
+            # Somebody's plain call: it runs only on settings of its own, and never registers.
+            config = {key: value for key, value in config.items() if key in FIELDS}
+            if not config:
+                return None
+            if config.pop("register", False):
+                _log.warning('calibmon registers a version only with evaluators="calibmon".')
+        try:
+            from calibmon_mlflow.arguments import run_evaluation
+
+            labelled = self.model_type == CalibrationEvaluator.model_type
+            return run_evaluation(model, dataset, run_id, config, labelled, **kwargs)
+        except Exception as error:
+            if self._was_asked_for and not isinstance(error, UnscorableModel):
+                raise
+            # No metrics are returned, so a gate on them fails.
+            reason = (
+                str(error)
+                if isinstance(error, CalibmonError)
+                else f"{type(error).__name__}: {error}"
+            )
+            reason = without_credentials(reason)
+            _log.warning("calibmon measured nothing. %s", reason)
+            MlflowClient().set_tag(run_id, "calibmon.skipped", reason[:4000])
+            return EvaluationResult({}, {}, run_id)
+
+
+class DriftEvaluator(CalibrationEvaluator):
+    model_type = "calibmon_drift"
+
+    @property
+    def _was_asked_for(self) -> bool:
+        return True  # by its model type
