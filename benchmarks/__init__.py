@@ -1,0 +1,1 @@
+"""Measurements of calibmon beside its peers. docs/benchmarks.md holds the figures."""

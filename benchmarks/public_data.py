@@ -1,0 +1,31 @@
+"""Public tables, read from a folder that the caller names, and ordinary models for them."""
+
+from pathlib import Path
+
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+TABLES = {
+    "letters": ("letters.csv", "lettr"),
+    "credit": ("credit.csv", "Status"),
+    "flights": ("flights.csv.gz", "status"),
+}
+
+
+def load(folder: Path, name: str) -> tuple[pd.DataFrame, pd.Series]:
+    file, target = TABLES[name]
+    table = pd.read_csv(folder / file)
+    return table.drop(columns=[target, "flight_id", "date"], errors="ignore"), table[target]
+
+
+def tabular(classifier: BaseEstimator) -> Pipeline:
+    numbers = make_pipeline(SimpleImputer(), StandardScaler())
+    categories = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    columns = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")), remainder=categories
+    )
+    return make_pipeline(columns, classifier)

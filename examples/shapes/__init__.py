@@ -1,0 +1,1 @@
+"""How training makes a network overconfident, what a temperature mends, and what it cannot."""

@@ -1,0 +1,222 @@
+"""Ordinary inputs that calibration tools get wrong, through all three interfaces."""
+
+import json
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+from pytest import approx
+from scipy.special import logit, softmax
+
+import calibmon
+from calibmon import CalibmonError
+from support import binary, cli, evaluate, multiclass
+
+
+def through_python(labels, scores, output="probabilities", weights=None, **settings):
+    report = calibmon.assess(labels, **{output: scores}, weights=weights, **settings)
+    return report.metrics, report.undefined
+
+
+def through_evaluate(labels, scores, weights=None, **settings):
+    frame = pd.DataFrame({"outcome": labels, "p": list(np.asarray(scores)), "w": weights})
+    metrics = evaluate(
+        None, frame, predictions="p", weight=None if weights is None else "w", **settings
+    )
+    return metrics, json.loads(mlflow.last_active_run().data.tags["calibmon.undefined"])
+
+
+def through_shell(labels, scores, weights=None, **settings):
+    columns = pd.DataFrame(np.asarray(scores)).add_prefix("s")
+    columns.assign(outcome=labels, w=weights, note="x").to_csv("rows.csv", index=False)
+    options = [f"--scores {name}" for name in columns] + ["--weight w"] * (weights is not None)
+    options += [
+        f"--{k.replace('_', '-')} {each}" for k, v in settings.items() for each in np.atleast_1d(v)
+    ]
+    outcome = cli(f"watch --batch rows.csv --target outcome --plots none {' '.join(options)}")
+    if outcome.status == 2:
+        raise CalibmonError(outcome.errors)
+    return outcome.one["metrics"], outcome.one["undefined"]
+
+
+@pytest.fixture(params=[through_python, through_evaluate, through_shell])
+def measure(request):
+    if request.param is not through_python:
+        request.getfixturevalue("client")
+    return request.param
+
+
+def test_label_spellings_and_score_columns(measure, random):
+    labels, p = binary(random, 300)
+    expected = approx(through_python(labels, p)[0], abs=1e-9)
+    words = np.array(["ok", "fraud"])[labels]
+    assert measure(words, p, positive="fraud")[0] == expected
+    assert measure(words, p, positive="fraud", classes=["fraud", "ok"])[0] == expected
+    assert measure(words, np.column_stack([p, 1 - p]), positive="fraud")[0] == expected
+    assert measure(labels, np.column_stack([1 - p, p]))[0] == expected
+    messy = np.where(
+        random.random(300) < 0.5, np.array(["no", "yes"])[labels], np.array([" NO", "Yes "])[labels]
+    )
+    for spelled in (labels.astype(bool), labels + 1, labels.astype(float), messy):
+        assert measure(spelled, p)[0] == expected
+
+
+def test_an_unknown_label(measure):
+    scores, classes = [[0.8, 0.1, 0.1]] * 4, ["cat", "dog", "hen"]
+    with pytest.raises(CalibmonError, match=r"'fox' in row .*'cat', 'dog', 'hen'"):
+        measure(["cat", "cat", "fox", "dog"], scores, classes=classes)
+    metrics, undefined = measure(
+        ["cat", "cat", "fox", "dog"], scores, classes=classes, unknown_labels="wrong"
+    )
+    assert (metrics["accuracy"], metrics["ece"]) == approx((0.5, 0.3))
+    assert "log_loss" in undefined
+
+
+def test_a_class_missing_from_the_batch(measure, random):
+    labels, logits = multiclass(random, 400, 4)
+    metrics, _ = measure(labels[labels != 2], logits[labels != 2], output="logits")
+    assert metrics["accuracy"] == approx((logits.argmax(1) == labels)[labels != 2].mean())
+    assert {"slope", "auroc", "temperature"} <= metrics.keys()
+
+
+def test_known_small_cases(measure):
+    metrics, undefined = measure([0, 0, 0], [0.1, 0.2, 0.6])
+    assert (metrics["ece"], metrics["brier"]) == approx((0.3, 0.41 / 3))
+    assert "same outcome" in undefined["slope"] and "same outcome" in undefined["auroc"]
+    assert measure([1, 0], [0.92, 1.0], bins=10)[0]["ece"] == approx(0.46)
+    assert measure([0, 1], [0.0, 1.0])[0]["ece"] == 0
+    metrics, _ = measure([1, 1], [0.2, 0.8])
+    assert (metrics["ece"], metrics["ece_top_label"]) == approx((0.5, 0.3))
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_scores_on_bin_edges(measure, kind):
+    edges = np.arange(1, 10) / 10
+    # Each edge shares its bin with the score below it, so their errors partly cancel.
+    scores, labels = np.concatenate([edges, edges - 0.05]).astype(kind), [1] * 9 + [0] * 9
+    assert measure(labels, scores, bins=10)[0]["ece"] == approx(
+        np.abs(1.05 - 2 * edges).sum() / 18, abs=1e-6
+    )
+
+
+def test_logits_between_0_and_1_are_logits(measure, random):
+    logits = random.random((500, 3))
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    assert measure(labels, logits, output="logits")[0]["mean_confidence"] == approx(
+        softmax(logits, axis=1).max(1).mean()
+    )
+
+
+def test_huge_logits(measure, random):
+    metrics, _ = measure([0, 1, 0, 1], np.float32([30, 40, 31, 39]), output="logits")
+    assert (metrics["auroc"], metrics["log_loss"]) == approx((1, 61 / 4))
+    labels, p = binary(random, 3000)
+    plain, huge = (measure(labels, logit(p) * scale, output="logits")[0] for scale in (1, 1e4))
+    assert huge["temperature"] == approx(1e4 * plain["temperature"], rel=1e-6)
+    assert huge["auroc"] == approx(plain["auroc"])
+
+
+def test_rounded_probabilities_are_accepted(measure, random):
+    labels, logits = multiclass(random, 500, 6)
+    exact = softmax(logits, axis=1)
+    assert measure(labels, exact.round(2))[0]["brier"] == approx(
+        through_python(labels, exact)[0]["brier"], abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("scores", "message"),
+    [
+        ([[0.5, 0.5], [0.3, 0.4], [0.1, 0.2]], r"in row [13] .*sum to 0.7"),
+        ([0.5, 1.3, 1.4], r"1.3 in row [13] .*not a probability"),
+        ([0.5, 80, 20], "percentages"),
+        ([0.5, np.nan, 0.2], r"row [13] .*NaN"),
+        ([0.5, np.inf, 0.2], r"row [13] .*infinite"),
+    ],
+)
+def test_bad_scores_are_named(measure, scores, message):
+    with pytest.raises(CalibmonError, match=message):
+        measure([0, 1, 1], scores)
+
+
+def test_a_few_wrong_rows_at_0_or_1_do_not_decide_the_fit(measure, random):
+    labels, p = binary(random, 4000, mean=0)
+    p = p.round(2)
+    p[:8], labels[:8] = [0, 1] * 4, [1, 0] * 4
+    metrics, _ = measure(labels, p)
+    assert metrics["clipped_rows"] == np.isin(p, (0, 1)).sum()
+    assert metrics["temperature"] == approx(1, abs=0.15)
+    assert measure(labels, p, epsilon=1e-15)[0]["temperature"] > 1.25
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores", "reason"),
+    [
+        ([0, 0, 1, 1], [0.1, 0.6, 0.7, 0.9], "separate"),
+        ([0, 0, 1, 1], [0.1, 0.6, 0.6, 0.9], "separate"),
+        ([0, 1, 0, 1], [0.3] * 4, "same score"),
+        ([1], [0.8], "same outcome"),
+        ([0, 1, 2], np.eye(3) * 0.7 + 0.1, ""),
+    ],
+)
+def test_fits_without_a_solution_are_undefined(measure, labels, scores, reason):
+    metrics, undefined = measure(labels, scores)
+    assert not {"slope", "temperature"} & metrics.keys()
+    assert reason in undefined["slope"] and reason in undefined["temperature"]
+    with pytest.raises(CalibmonError, match="undefined"):
+        calibmon.fit_temperature(labels, probabilities=scores)
+
+
+@pytest.mark.parametrize("measure", [through_python, through_shell], indirect=True)
+def test_no_rows(measure):
+    with pytest.raises(CalibmonError, match="no rows"):
+        measure([], np.empty((0, 1)))
+
+
+def test_swapped_classes(measure, random):
+    labels, p = binary(random, 1000)
+    metrics, undefined = measure(labels, 1 - p)
+    assert "temperature" not in metrics
+    assert "class order" in undefined["temperature"]
+
+
+def test_weight_two_is_the_row_twice(measure, random):
+    labels, p = binary(random, 200)
+    weights = random.integers(1, 3, 200)
+    weighted, repeated = (
+        measure(labels, p, weights=weights)[0],
+        through_python(labels.repeat(weights), p.repeat(weights))[0],
+    )
+    for name in ("ece", "slope", "intercept", "auroc", "temperature", "log_loss"):
+        assert weighted[name] == approx(repeated[name])
+
+
+def test_labels_for_part_of_the_rows(measure, random):
+    labels, p = binary(random, 400)
+    metrics, _ = measure(np.where(np.arange(400) < 100, labels, np.nan), p)
+    assert (metrics["rows"], metrics["labelled_rows"], metrics["label_coverage"]) == (
+        400,
+        100,
+        0.25,
+    )
+    assert metrics["slope"] == approx(through_python(labels[:100], p[:100])[0]["slope"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"probabilities": [0.1, 0.2, 0.3]}, "one value per row"),
+        ({}, "exactly one"),
+        ({"probabilities": ["high", "low"]}, "must be numbers"),
+        ({"probabilities": [0.1, 0.2], "weights": [1, -1]}, "weight in row 1"),
+        ({"probabilities": [0.1, 0.2], "weights": [0, 0]}, "Every weight is 0"),
+        ({"probabilities": [0.1, 0.2], "clusters": ["a", None]}, "cluster in row 1"),
+        ({"probabilities": [0.1, 0.2], "bins": 0}, "bins"),
+        ({"probabilities": [0.1, 0.2], "positive": "frad"}, "not one of the classes"),
+        ({"logits": np.zeros((2, 10_001))}, "limit is 10,000"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(CalibmonError, match=message):
+        calibmon.assess([0, 1], **arguments)
