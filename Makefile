@@ -4,6 +4,7 @@ BIN := $(abspath $(VENV))/bin
 TORCH ?= torch==2.13.0
 
 export MLFLOW_DISABLE_TELEMETRY := true
+export MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR := false
 
 .PHONY: demo demo-flights test test-deployment lint bench bench-statistics bench-gpu
 

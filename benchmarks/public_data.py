@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 from sklearn.base import BaseEstimator
-from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -22,10 +22,13 @@ def load(folder: Path, name: str) -> tuple[pd.DataFrame, pd.Series]:
     return table.drop(columns=[target, "flight_id", "date"], errors="ignore"), table[target]
 
 
-def tabular(classifier: BaseEstimator) -> Pipeline:
+def encoder() -> ColumnTransformer:
     numbers = make_pipeline(SimpleImputer(), StandardScaler())
     categories = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-    columns = make_column_transformer(
+    return make_column_transformer(
         (numbers, make_column_selector(dtype_include="number")), remainder=categories
     )
-    return make_pipeline(columns, classifier)
+
+
+def tabular(classifier: BaseEstimator) -> Pipeline:
+    return make_pipeline(encoder(), classifier)

@@ -144,7 +144,7 @@ def test_one_look_ignores_the_folders_monitor(client, monitor):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("watch --batch absent.csv", "does not exist"),
+        ("watch --batch absent.csv", "no file 'absent.csv'"),
         ("watch --batch reference.csv --bins many", "`bins` cannot be 'many'"),
         ("watch --batch reference.csv --device cuda:7", "absent"),
         ("watch --batch reference.csv --positive repaid", "fixed when the monitor was made"),

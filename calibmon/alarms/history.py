@@ -14,6 +14,7 @@ _LARGEST_BUCKET = 128
 class Bucket:
     batches: int
     first: str  # the name of its earliest batch
+    position: int  # and that batch's position
     sums: list[list[float]]  # groups x the detector's width
 
 
@@ -23,16 +24,16 @@ class History:
 
     buckets: tuple[Bucket, ...] = ()
 
-    def with_batch(self, sums: list[list[float]], name: str) -> "History":
-        buckets, start = [Bucket(1, name, sums), *self.buckets], 0
+    def with_batch(self, sums: list[list[float]], position: int, name: str) -> "History":
+        buckets, start = [Bucket(1, name, position, sums), *self.buckets], 0
         while (end := start + _BUCKETS_PER_SIZE) < len(buckets) and buckets[end].batches == buckets[
             start
         ].batches:
             newer, older = buckets[end - 1], buckets.pop(end)
             if older.batches == _LARGEST_BUCKET:
                 break
-            buckets[end - 1] = Bucket(
-                2 * older.batches, older.first, np.add(newer.sums, older.sums).tolist()
+            buckets[end - 1] = replace(
+                older, batches=2 * older.batches, sums=np.add(newer.sums, older.sums).tolist()
             )
             start = end - 1
         return History(tuple(buckets))
@@ -43,6 +44,10 @@ class History:
 
     def start_of(self, window: int) -> str:
         return self.buckets[window].first
+
+    def starts_after(self, position: int) -> Array:
+        """For each window, whether it holds only batches later than `position`."""
+        return np.array([bucket.position > position for bucket in self.buckets])
 
     def forgetting(self, window: int, group: int | None) -> "History":
         """Without what came before `window`, for one group or for all."""

@@ -94,7 +94,7 @@ class Watchman:
             {alarm.kind: alarm for alarm in standing.alarms},
         )
         for kind, sums in evidence.items():
-            history = histories.get(kind, History()).with_batch(sums, name)
+            history = histories.get(kind, History()).with_batch(sums, position, name)
             current = alarms.pop(kind, None)
             if current is not None and (recovered := self._recovery(current, history)) is not None:
                 history, current = history.forgetting(recovered, current.group or None), None
@@ -146,7 +146,7 @@ class Watchman:
         found = detector.test(history.windows()[:, alarm.group])
         is_better = alarm.effect - found.effect > _RECOVERY_ERRORS * found.error
         is_fine = found.effect < _RECOVERY_MARGIN * self._material(alarm.kind, alarm.group)
-        recovered = is_better & is_fine
+        recovered = is_better & is_fine & history.starts_after(alarm.raised_at)
         return int(recovered.argmax()) if recovered.any() else None
 
 

@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +80,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
 @click.option(
     "--batch",
     "batches",
-    type=_EXISTING,
+    metavar="PATH",
     multiple=True,
     required=True,
     help="A file or a folder; repeatable.",
@@ -100,23 +99,17 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
 )  # fmt: skip
 @command_body
 def watch(
-    console: Console, given: dict[str, Any], batches: tuple[Path, ...], follow: bool, settle: float
+    console: Console, given: dict[str, Any], batches: tuple[str, ...], follow: bool, settle: float
 ) -> int:
     """Measure new batches, with or without labels."""
     from calibmon.cli import watching
-    from calibmon.workflows.monitor import Monitor
-    from calibmon.workflows.watch import OneLook, watch
+    from calibmon.inputs.sources import Source
 
+    for batch in batches:
+        if not ("spark" in given and "://" in batch and not follow):
+            Source.of(batch)  # a mistyped path fails before the model is loaded
     stop = watching.stop_on_signal() if follow else None
-    step: watching.Watch
-    if "monitor" not in given and given.keys() & {"model", "scores"}:
-        step = OneLook(given).watch
-    else:
-        monitor = Monitor.open(given)
-        monitor.settings(baseline := monitor.head().state.baselines[-1])
-        if follow:
-            monitor.model(baseline)  # a model that cannot be loaded is not one file's fault
-        step = partial(watch, monitor)
+    step = watching.watcher(given, loads_model=follow)
     _collect_garbage_from_now()
     if stop is not None:
         return watching.follow(step, list(batches), settle, console, stop)

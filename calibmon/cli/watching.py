@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +21,45 @@ from calibmon.inputs.sources import Source, batches_in
 from calibmon.reports.document import printable
 from calibmon.store.tracking import failures_explained
 from calibmon.workflows.inbox import Inbox
-from calibmon.workflows.watch import Watched
+from calibmon.workflows.monitor import Monitor
+from calibmon.workflows.on_spark import spark_session, watch_path
+from calibmon.workflows.watch import OneLook, Watched, watch
 
-Watch = Callable[[Source], Iterator[Watched]]
+Watch = Callable[[str], Iterator[Watched]]  # from a batch's path or URI
 
 _POLL_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
 
 
-def catch_up(watch: Watch, paths: list[Path], console: Console) -> int:
+def watcher(given: dict[str, Any], loads_model: bool) -> Watch:
+    if "monitor" not in given and given.keys() & {"model", "scores"}:
+        look = OneLook(given)
+        return lambda path: look.watch(Source.of(path))
+    monitor = Monitor.open(given)
+    settings = monitor.settings(baseline := monitor.head().state.baselines[-1])
+    if settings.spark is not None:
+        return partial(watch_path, monitor, spark_session(settings.spark))
+    if loads_model:
+        monitor.model(baseline)  # a model that cannot be loaded is not one file's fault
+    return lambda path: watch(monitor, Source.of(path))
+
+
+def catch_up(step: Watch, paths: list[str], console: Console) -> int:
     """A bad file is reported and the rest are still watched."""
-    files = [file for path in paths for file in batches_in(path)]
+    files = [
+        str(file)
+        for path in paths
+        for file in ([path] if "://" in path else batches_in(Path(path)))
+    ]
     if not files:
         raise CalibmonError(
-            f"There are no batches in {', '.join(map(str, paths))}. Add --follow to wait for some."
+            f"There are no batches in {', '.join(paths)}. Add --follow to wait for some."
         )
     failed = new_alarm = last_alarm = False
     for file in files:
         try:
             with failures_explained():
-                for watched in watch(Source.of(file)):
+                for watched in step(file):
                     _show(watched, file, console, in_full=len(files) == 1)
                     last_alarm = bool(watched.result.alarms)
                     new_alarm |= last_alarm and watched.is_new
@@ -52,13 +72,13 @@ def catch_up(watch: Watch, paths: list[Path], console: Console) -> int:
 
 
 def follow(
-    watch: Watch, paths: list[Path], settle_seconds: float, console: Console, stop: threading.Event
+    step: Watch, paths: list[str], settle_seconds: float, console: Console, stop: threading.Event
 ) -> int:
-    inbox, pause = Inbox(paths, settle_seconds), _POLL_SECONDS
-    console.show(f"Following {', '.join(map(str, paths))}. Stop with Ctrl-C.")
+    inbox, pause = Inbox(list(map(Path, paths)), settle_seconds), _POLL_SECONDS
+    console.show(f"Following {', '.join(paths)}. Stop with Ctrl-C.")
     while not stop.is_set():
         for file in inbox.ready():
-            if _take(watch, file, console, stop) == TEMPORARY:
+            if _take(step, str(file), console, stop) == TEMPORARY:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 break
             inbox.done(file)
@@ -82,10 +102,10 @@ def stop_on_signal() -> threading.Event:
     return stop
 
 
-def _take(watch: Watch, file: Path, console: Console, stop: threading.Event) -> int:
+def _take(step: Watch, file: str, console: Console, stop: threading.Event) -> int:
     try:
         with failures_explained():
-            for watched in watch(Source.of(file)):
+            for watched in step(file):
                 _show(watched, file, console, in_full=False)
                 if stop.is_set():
                     break
@@ -96,10 +116,12 @@ def _take(watch: Watch, file: Path, console: Console, stop: threading.Event) -> 
     return OK
 
 
-def _show(watched: Watched, file: Path, console: Console, in_full: bool) -> None:
+def _show(watched: Watched, file: str, console: Console, in_full: bool) -> None:
     if not watched.is_new:
         console.show(
-            printable(f"{file.name}: already watched, as {watched.result.batch}; nothing is added.")
+            printable(
+                f"{Path(file).name}: already watched, as {watched.result.batch}; nothing is added."
+            )
         )
     if watched.is_new or in_full or console.as_json:
         console.show_result(watched.result)

@@ -48,6 +48,8 @@ def encoding_of(path: Path, given: str | None) -> str:
                     sample += (
                         block if b"\0" in block else b"".join(x for x in lines if not x.isascii())
                     )
+        if sample.isascii() and b"\0" not in sample:
+            return "ascii"
         given = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, prefer_superset=True)["encoding"]
         if given is None:
             raise CalibmonError(f"{path.name} is not a text file. Check that its ending is right.")
@@ -71,7 +73,7 @@ def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -
             block_size=2 * MAX_LINE_BYTES,
             skip_rows=lines_above,
             column_names=[str(position) for position in range(len(names))],
-            encoding="utf8" if encoding.startswith("utf-8") else encoding,
+            encoding="utf8" if encoding.startswith(("utf-8", "ascii")) else encoding,
         )
         parse = pa.csv.ParseOptions(
             delimiter=delimiter,
@@ -94,7 +96,8 @@ def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -
             if "Empty CSV" not in str(error):
                 raise ragged.explain(error, path.name, len(names)) from None
 
-    return Table(path.name, names, chunks, typed=False, delimiter=delimiter, folder=path.parent)
+    is_plain = lines_above == 1 and encoding.startswith(("utf-8", "ascii"))
+    return Table(path.name, names, chunks, False, delimiter, is_plain, path.parent)
 
 
 def _first_lines(path: Path, encoding: str) -> list[str]:

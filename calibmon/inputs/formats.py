@@ -84,7 +84,7 @@ def open_parquet(path: Path) -> Table:
             )
             width = math.ceil(values / max(file.metadata.row_group(0).num_rows, 1)) if values else 1
             for block in file.iter_batches(chunk_rows(width), use_threads=False):
-                frame = _arrow_frame(block).assign(**partition).reindex(columns=names)
+                frame = arrow_frame(block).assign(**partition).reindex(columns=names)
                 yield frame.set_axis(pd.RangeIndex(done + 1, done + 1 + len(frame)))
                 done += len(frame)
 
@@ -92,7 +92,7 @@ def open_parquet(path: Path) -> Table:
     return Table(path.name, names, chunks, folder=folder, rows=dataset.count_rows())
 
 
-def _arrow_frame(block: pa.RecordBatch) -> pd.DataFrame:
+def arrow_frame(block: pa.RecordBatch) -> pd.DataFrame:
     frame = block.to_pandas(ignore_metadata=True, date_as_object=False)
     for name, column in zip(block.schema.names, block.columns, strict=True):
         if column.null_count and column.type in _EXACT_INTEGERS:  # a float would round long ids

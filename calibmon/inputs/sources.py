@@ -39,13 +39,15 @@ def fingerprint(path: Path) -> Fingerprint:
     return tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))
 
 
-class Readable(Protocol):
+class Named(Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def digest(self) -> str: ...
 
+
+class Readable(Named, Protocol):
     def open(self, expected: Sequence[Name], settings: Settings) -> Table: ...
 
 

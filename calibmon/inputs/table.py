@@ -26,6 +26,7 @@ class Table:
     chunks: Callable[[], Iterator[pd.DataFrame]]
     typed: bool = True  # False where the format knows only text
     delimiter: str | None = None
+    is_plain: bool = True  # UTF-8 with the header on the first line, as other readers assume
     folder: Path = field(default_factory=Path)  # what image paths are relative to
     rows: int | None = None
     counts_from_zero: bool = False

@@ -14,7 +14,13 @@ from calibmon.inputs.batches import Batch, BatchReader
 from calibmon.inputs.columns import Column
 from calibmon.novelty.explaining import explain
 from calibmon.scoring.reading import Reading, Survey
-from calibmon.scoring.records import locator, record_table, uncorrected_predictions, write_tables
+from calibmon.scoring.records import (
+    id_range,
+    locator,
+    record_table,
+    uncorrected_predictions,
+    write_tables,
+)
 from calibmon.scoring.sample import Sample, ViewSample
 from calibmon.scoring.scorer import Scorer
 from calibmon.serving.flavours.base import Scored
@@ -35,6 +41,7 @@ class Harvest:
     first: Scored  # one row's answer, for what the model says about its scores
     columns: tuple[Column, ...]
     sample: Sample
+    ids: list[str]  # the first and the last, or none
     survey: Survey | None  # where the reading is still to be settled
     views: ViewSample | None  # where a profile is to be built
     strange: pd.DataFrame | None  # where there is a profile, and it flagged rows
@@ -44,6 +51,7 @@ class Harvest:
         return replace(
             self,
             sample=self.sample + other.sample,
+            ids=id_range(self.ids + other.ids),
             survey=add(self.survey, other.survey),
             views=add(self.views, other.views),
             strange=_strangest(pd.concat(tables)) if tables else None,
@@ -119,7 +127,9 @@ def _harvest_batch(
         table = table.append_column("novelty", pa.array(novelty))
     first = replace(scored, scores=scored.scores[:1].copy(), hidden=None)
     sample = Sample.of(batch, scored.scores, keys)
-    return table, Harvest(first, reader.columns, sample, survey, views, strange)
+    return table, Harvest(
+        first, reader.columns, sample, id_range(batch.facts.get("id", [])), survey, views, strange
+    )
 
 
 def _novelty(

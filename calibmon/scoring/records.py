@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -112,19 +113,12 @@ def check_records(path: Path, reading: Reading, where: str) -> None:
         check_scores(scores, reading.scale.output, locator(table, where))
 
 
-def id_range(path: Path) -> list[str]:
+def id_range(ids: Any) -> list[str]:
     """The first and last id, shorter ones first, which lets late labels pass most batches by."""
-    ends: list[str] = []
-    for table in read_tables(path, ["id"]):
-        ids = table["id"].drop_null() if table.num_columns else pa.array([])
-        if len(ids):
-            lengths = pc.utf8_length(ids)
-            ends += [
-                pick(ids.filter(pc.equal(lengths, pick(lengths)))).as_py()
-                for pick in (pc.min, pc.max)
-            ]
-    ends.sort(key=lambda each: (len(each), each))
-    return [ends[0], ends[-1]] if ends else []
+    ids = pa.array(ids, pa.large_string()).drop_null()
+    lengths = pc.utf8_length(ids)
+    ends = (pick(ids.filter(pc.equal(lengths, pick(lengths)))) for pick in (pc.min, pc.max))
+    return [end.as_py() for end in ends] if len(ids) else []
 
 
 @dataclass(frozen=True)
@@ -135,6 +129,7 @@ class Records:
     reading: Reading
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     where: str = "row {}"
+    run_id: str | None = None  # of the run that holds `path`, if it is not on this machine
 
     @property
     def scale(self) -> Scale:

@@ -89,6 +89,21 @@ def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:
     return LoadedModel(_identified(client, ref, metadata, pyfunc), pyfunc, inner, wrapper, download)
 
 
+def load_same(client: MlflowClient, ref: ModelRef) -> LoadedModel:
+    """A model that was loaded before. A path or a deleted version's number may name another now."""
+    model = load(client, ref)
+    if model.ref.uuid != ref.uuid:
+        raise CalibmonError(
+            f"{ref.uri} is no longer the model that this monitor was made for. "
+            "Start from the new one with calibmon init --replace."
+        )
+    return model
+
+
+def load_given(client: MlflowClient, uri: str | None) -> LoadedModel | None:
+    return load(client, pin(client, uri)) if uri else None
+
+
 def adopt(client: MlflowClient, model: Any) -> LoadedModel:
     """A model that `mlflow.evaluate` has loaded, and of which it does not pass on the URI."""
     metadata = getattr(model, "metadata", None)

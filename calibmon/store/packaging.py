@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,20 +46,24 @@ def save_corrected(
     inherited = original.get_params_schema()
     params = [spec for spec in (inherited.params if inherited else ()) if spec.name != "output"]
     requirements = base / "requirements.txt"
-    mlflow.pyfunc.save_model(
-        str(folder / "model"),
-        loader_module=package,
-        data_path=str(data),
-        code_paths=[str(folder / package)],
-        mlflow_model=Model(**identity),
-        signature=ModelSignature(
-            inputs, outputs, ParamSchema([*params, ParamSpec("output", "string", "original")])
-        ),
-        # The serving code adds none of its own, and inferring them is slow and often wrong.
-        pip_requirements=str(requirements) if requirements.exists() else ["mlflow"],
-        model_config={"device": None} | (original.flavors["python_function"].get("config") or {}),
-        metadata=(original.metadata or {}) | {MARK: {"version": __version__}},
-    )
+    with warnings.catch_warnings():
+        # An input example would copy a row into the registry; the wrapped model keeps its own.
+        warnings.filterwarnings("ignore", ".*input example was not provided")
+        mlflow.pyfunc.save_model(
+            str(folder / "model"),
+            loader_module=package,
+            data_path=str(data),
+            code_paths=[str(folder / package)],
+            mlflow_model=Model(**identity),
+            signature=ModelSignature(
+                inputs, outputs, ParamSchema([*params, ParamSpec("output", "string", "original")])
+            ),
+            # The serving code adds none of its own, and inferring them is slow and often wrong.
+            pip_requirements=str(requirements) if requirements.exists() else ["mlflow"],
+            model_config={"device": None}
+            | (original.flavors["python_function"].get("config") or {}),
+            metadata=(original.metadata or {}) | {MARK: {"version": __version__}},
+        )
     return folder / "model"
 
 

@@ -13,7 +13,7 @@ from calibmon import __version__
 from calibmon.alarms.watchman import Evidence, Watchman
 from calibmon.inputs.batches import Batch, BatchReader, expected_names
 from calibmon.inputs.features import with_categories
-from calibmon.inputs.sources import Readable
+from calibmon.inputs.sources import Named, Readable
 from calibmon.novelty.fitting import LEAST_ROWS, fit_profile
 from calibmon.reports.wording import Finding
 from calibmon.scoring.device import device_for_sums
@@ -43,7 +43,7 @@ class Basis:
 
 @dataclass(frozen=True)
 class ScoredRows:
-    source: Readable
+    source: Named
     records: Records
     harvest: Harvest
     notes: list[str]

@@ -29,7 +29,7 @@ def init(given: Mapping[str, Any], replacing: bool = False) -> tuple[str, Result
     if settings.reference is None:
         raise CalibmonError("Give --reference FILE: rows that the model was not trained on.")
     source, client = Source.of(settings.reference, "the reference"), connect()
-    model = models.load(client, models.pin(client, settings.model)) if settings.model else None
+    model = models.load_given(client, settings.model)
     ref = model.ref if model else None
     name = settings.name or settings.monitor or (ref and (ref.name or ref.logged_name))
     if not name:

@@ -104,12 +104,7 @@ class Monitor:
         """It stays loaded until the baseline changes."""
         if self._model is None or self._model[0] != run_id:
             ref = self.baseline(run_id).model
-            model = models.load(self.client, ref) if ref else None
-            if ref and model and model.ref.uuid != ref.uuid:
-                raise CalibmonError(
-                    f"{ref.uri} is no longer the model that this monitor was made for. "
-                    "Start from the new one with calibmon init --replace."
-                )
+            model = models.load_same(self.client, ref) if ref else None
             self._model = run_id, model, scorer_for(model, self.settings(run_id))
         return self._model[1:]
 

@@ -17,7 +17,7 @@ DESCRIPTION_FILE = "description.md"
 
 def publish(ledger: Ledger, event: Event, baseline_of: Callable[[str], Baseline]) -> None:
     for entry in event.entries:
-        remeasured = entry.rows_run == event.run_id
+        remeasured = event.kind == "batch" or entry.rows_run == event.run_id
         if event.kind == "labels":
             _update_batch(ledger.root, event, entry, baseline_of(entry.baseline), remeasured)
         charted = {

@@ -75,7 +75,7 @@ def _without_monitor(settings: Settings, source: Source | None, folder: Path) ->
     if source is None or settings.target is None:
         raise CalibmonError("Without a monitor, give --data FILE and --target COLUMN.")
     client = connect()
-    model = models.load(client, models.pin(client, settings.model)) if settings.model else None
+    model = models.load_given(client, settings.model)
     ref, scorer = model.ref if model else None, scorer_for(model, settings)
     rows = score(source, scorer, settings, folder, builds_profile=settings.abstain)
     profile = make_basis(rows, ref, settings)[0].profile if settings.abstain else None

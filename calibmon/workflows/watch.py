@@ -1,8 +1,10 @@
 """calibmon watch: add a batch to a monitor, or take one look at it without one."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,14 @@ from calibmon.alarms.watchman import Standing
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import expected_names
 from calibmon.inputs.periods import split_by_period
-from calibmon.inputs.sources import Readable, Source
+from calibmon.inputs.sources import Named, Readable, Source
 from calibmon.reports.artifacts import write_finding
-from calibmon.scoring.records import id_range
 from calibmon.settings import parse_settings
 from calibmon.store import models
 from calibmon.store.formats import ROWS_FILE, Entry, Event, Result, State
 from calibmon.store.runs import Run
 from calibmon.store.tracking import connect
-from calibmon.workflows.assessing import assess, make_basis, score, scorer_for
+from calibmon.workflows.assessing import ScoredRows, assess, make_basis, score, scorer_for
 from calibmon.workflows.history import BASELINE_TAG, IDS_TAG, POSITION_TAG
 from calibmon.workflows.monitor import Change, Monitor, scratch
 from calibmon.workflows.presenting import add_evidently, log_finding, now, result_of
@@ -40,30 +41,36 @@ def watch(monitor: Monitor, source: Source) -> Iterator[Watched]:
     baseline = monitor.head().state.baselines[-1]
     settings = monitor.settings(baseline)
     if settings.every is None:
-        yield _watch_batch(monitor, source)
+        yield watch_batch(monitor, source, partial(_score_here, monitor, source))
         return
     _, scorer = monitor.model(baseline)
     expectation = replace(scorer.expectation, columns=monitor.baseline(baseline).columns)
     table = source.open(expected_names(expectation, settings, scorer.saved), settings)
     with scratch() as folder:
         for period in split_by_period(table, settings, folder):
-            yield _watch_batch(monitor, period)
+            yield watch_batch(monitor, period, partial(_score_here, monitor, period))
 
 
-def _watch_batch(monitor: Monitor, source: Readable) -> Watched:
+def watch_batch(
+    monitor: Monitor, source: Named, scoring: Callable[[str, Path], ScoredRows]
+) -> Watched:
+    """`scoring` takes the baseline's id, and the folder that becomes the run's artifacts."""
     while True:
         head = monitor.head()
         if (earlier := _first_result(monitor, source)) is not None:
             monitor.tell_webhook(head)
             return earlier
-        try:
-            with scratch() as folder:
-                return _add_batch(monitor, source, head.state.baselines[-1], folder)
-        except _BaselineChanged:
-            continue
+        baseline_id = head.state.baselines[-1]
+        with suppress(_BaselineChanged), scratch() as folder:
+            return _add_batch(monitor, scoring(baseline_id, folder), baseline_id, folder)
 
 
-def _first_result(monitor: Monitor, source: Readable) -> Watched | None:
+def _score_here(monitor: Monitor, source: Readable, baseline_id: str, folder: Path) -> ScoredRows:
+    (_, scorer), settings = monitor.model(baseline_id), monitor.settings(baseline_id)
+    return score(source, scorer, settings, folder, monitor.basis(baseline_id), optional=("target",))
+
+
+def _first_result(monitor: Monitor, source: Named) -> Watched | None:
     run_id = monitor.ledger.published("batch", source.digest)
     return (
         None
@@ -72,15 +79,12 @@ def _first_result(monitor: Monitor, source: Readable) -> Watched | None:
     )
 
 
-def _add_batch(monitor: Monitor, source: Readable, baseline_id: str, folder: Path) -> Watched:
+def _add_batch(monitor: Monitor, rows: ScoredRows, baseline_id: str, folder: Path) -> Watched:
     basis, settings = monitor.basis(baseline_id), monitor.settings(baseline_id)
-    baseline = basis.baseline
-    rows = score(
-        source, monitor.model(baseline_id)[1], settings, folder, basis, optional=("target",)
-    )
+    baseline, source, elsewhere = basis.baseline, rows.source, rows.records.run_id
     finding, evidence = assess(rows, baseline, baseline.model, settings)
     pictures, started = write_finding(folder, finding, settings.plots), now()
-    ids = json.dumps(id_range(rows.records.path))
+    ids = json.dumps(rows.harvest.ids)
 
     def prepare(state: State, run: Run) -> Change:
         if state.baselines[-1] != baseline_id:
@@ -97,8 +101,8 @@ def _add_batch(monitor: Monitor, source: Readable, baseline_id: str, folder: Pat
             position=position,
             revision=0,
             baseline=baseline_id,
-            rows_run=run.id,
-            rows_path=ROWS_FILE,
+            rows_run=elsewhere or run.id,
+            rows_path=rows.records.path.as_posix() if elsewhere else ROWS_FILE,
             watched=started,
             evidence=evidence,
             standing_before=state.standing,
@@ -128,14 +132,10 @@ class OneLook:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._settings = settings = parse_settings(given)
-        if settings.every is not None:
-            raise CalibmonError(
-                "`every` builds a history, which needs a monitor. Run calibmon init first."
-            )
+        if settings.every or settings.spark:
+            raise CalibmonError("`every` and `spark` need a monitor. Run calibmon init first.")
         self._client = client = connect()
-        self._model = (
-            models.load(client, models.pin(client, settings.model)) if settings.model else None
-        )
+        self._model = models.load_given(client, settings.model)
         self._ref = self._model.ref if self._model else None
         self._scorer, self._basis = scorer_for(self._model, settings), None
         if settings.reference is not None:

@@ -1,79 +1,81 @@
 """Each metric reads its columns from the data set's classification definition."""
 
 import math
-from typing import Any, ClassVar, Generic, TypeVar
+from abc import ABC
+from typing import Any, Generic, TypeVar
 
 from evidently import BinaryClassification, Dataset
-from evidently.core.metric_types import (
-    BoundTest,
-    SingleValue,
-    SingleValueCalculation,
-    SingleValueMetric,
-)
+from evidently.core.metric_types import SingleValueCalculation, SingleValueMetric
 from evidently.core.report import Context
 from evidently.tests import Reference, eq, gte, lte
 
 import calibmon
+from calibmon.settings import Settings
 
 
-class CalibrationMetric(SingleValueMetric):
-    class Config:
-        is_base_type = True
+class ExpectedCalibrationError(SingleValueMetric):
+    """calibmon's `ece`."""
+
+    bins: int = Settings.bins
+    classification_name: str = "default"
+
+    def _default_tests(self, context: Context) -> list[Any]:
+        return _bound(self, lte(0.05))
+
+    def _default_tests_with_reference(self, context: Context) -> list[Any]:
+        return _bound(self, eq(Reference(absolute=0.03)))
+
+
+class CalibrationSlope(SingleValueMetric):
+    """calibmon's `slope`: below 1, the scores are too extreme."""
 
     classification_name: str = "default"
 
-    def _default_tests_with_reference(self, context: Context) -> list[BoundTest[Any]]:
-        return [eq(Reference(absolute=0.2)).bind_single(self.get_fingerprint())]
+    def _default_tests(self, context: Context) -> list[Any]:
+        return _bound(self, gte(0.8), lte(1.25))
+
+    def _default_tests_with_reference(self, context: Context) -> list[Any]:
+        return _bound(self, eq(Reference(absolute=0.2)))
 
 
-class ExpectedCalibrationError(CalibrationMetric):
-    """calibmon's `ece`."""
-
-    bins: int = 12
-
-    def _default_tests(self, context: Context) -> list[BoundTest[Any]]:
-        return [lte(0.05).bind_single(self.get_fingerprint())]
-
-    def _default_tests_with_reference(self, context: Context) -> list[BoundTest[Any]]:
-        return [eq(Reference(absolute=0.03)).bind_single(self.get_fingerprint())]
-
-
-class CalibrationSlope(CalibrationMetric):
-    """calibmon's `slope`: below 1, the scores are too extreme."""
-
-    def _default_tests(self, context: Context) -> list[BoundTest[Any]]:
-        return [test.bind_single(self.get_fingerprint()) for test in (gte(0.8), lte(1.25))]
-
-
-class CalibrationIntercept(CalibrationMetric):
+class CalibrationIntercept(SingleValueMetric):
     """calibmon's `intercept` or, with `in_the_large`, the overall shift."""
 
     in_the_large: bool = False
+    classification_name: str = "default"
 
-    def _default_tests(self, context: Context) -> list[BoundTest[Any]]:
-        return [test.bind_single(self.get_fingerprint()) for test in (gte(-0.25), lte(0.25))]
+    def _default_tests(self, context: Context) -> list[Any]:
+        return _bound(self, gte(-0.25), lte(0.25))
+
+    def _default_tests_with_reference(self, context: Context) -> list[Any]:
+        return _bound(self, eq(Reference(absolute=0.25)))
 
 
-Metric = TypeVar("Metric", bound=CalibrationMetric)
+def _bound(metric: SingleValueMetric, *tests: Any) -> list[Any]:
+    return [test.bind_single(metric.get_fingerprint()) for test in tests]
 
 
-class _Calculation(SingleValueCalculation[Metric], Generic[Metric]):
-    name: ClassVar[str]
+Metric = TypeVar("Metric", bound=SingleValueMetric)
 
-    def key(self) -> str:
-        return self.name
+
+class _Calculation(SingleValueCalculation[Metric], Generic[Metric], ABC):
+    name: str
 
     def display_name(self) -> str:
-        return f"Calibration {self.key().replace('_', ' ').replace('ece', 'error (ECE)')}"
+        return (
+            "Expected calibration error"
+            if self.name == "ece"
+            else f"Calibration {self.name.replace('_', ' ')}"
+        )
 
     def calculate(
         self, context: Context, current_data: Dataset, reference_data: Dataset | None
-    ) -> tuple[SingleValue, SingleValue | None]:
+    ) -> tuple[Any, Any]:
         return self._measure(current_data), None if reference_data is None else self._measure(
             reference_data
         )
 
-    def _measure(self, data: Dataset) -> SingleValue:
+    def _measure(self, data: Dataset) -> Any:
         """NaN where the rows cannot define it, which fails every condition."""
         task = data.data_definition.get_classification(self.metric.classification_name)
         if task is None or not task.prediction_probas:
@@ -86,10 +88,10 @@ class _Calculation(SingleValueCalculation[Metric], Generic[Metric]):
             frame[task.target],
             probabilities=frame[task.prediction_probas],
             positive=task.pos_label if isinstance(task, BinaryClassification) else None,
-            bins=getattr(self.metric, "bins", 12),
+            bins=getattr(self.metric, "bins", Settings.bins),
             resamples=0,
         )
-        return self.result(report.metrics.get(self.key(), math.nan))
+        return self.result(report.metrics.get(self.name, math.nan))
 
 
 class ExpectedCalibrationErrorCalculation(_Calculation[ExpectedCalibrationError]):
@@ -101,5 +103,6 @@ class CalibrationSlopeCalculation(_Calculation[CalibrationSlope]):
 
 
 class CalibrationInterceptCalculation(_Calculation[CalibrationIntercept]):
-    def key(self) -> str:
+    @property
+    def name(self) -> str:  # type: ignore[override]
         return "intercept_in_the_large" if self.metric.in_the_large else "intercept"

@@ -1,0 +1,82 @@
+"""False alarms in a year of unchanged batches, and the delay before a real change alarms."""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+from benchmarks.streams import Stream, World
+from benchmarks.tables import print_header, print_row
+
+MISCALIBRATED = World(slope=0.6, intercept=0.3)
+QUIET = [
+    *(
+        (name, world, rows)
+        for name, world in (("calibrated", World()), ("miscalibrated", MISCALIBRATED))
+        for rows in (100, 1_000, 50_000)
+    ),
+    ("rare (1%)", World(mean=-5, spread=1), 1_000),
+    ("5 slices", World(groups=5), 1_000),
+    ("clusters of 10", World(cluster_rows=10), 1_000),
+]
+CHANGES = {
+    "slope 0.7": World(slope=0.7),
+    "intercept +0.4": World(intercept=0.4),
+    "intercept -0.4": World(intercept=-0.4),
+    "5% foreign rows": World(foreign=0.05),
+}
+
+
+def _one_thread() -> None:
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+
+
+def ever_alarms(world: World, rows: int, seed: int) -> bool:
+    stream = Stream(world, seed)
+    return any(stream.add(world, rows).alarms for _ in range(365))
+
+
+def delays(world: World, seed: int) -> tuple[int, int]:
+    """Batches until the alarm, after 20 quiet ones; and until it clears, once the change ends."""
+    stream = Stream(World(), seed)
+    stream.run(World(), 1_000, 20)
+    raised = next((count for count in range(1, 100) if stream.add(world, 1_000).alarms), 100)
+    return raised, next(
+        (count for count in range(1, 100) if not stream.add(World(), 1_000).alarms), 100
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=200)
+    streams = parser.parse_args().streams
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_one_thread) as pool:
+        print_header(
+            "change",
+            "median batches to alarm",
+            "in the first",
+            "within 2",
+            "median batches to clear",
+        )
+        for name, world in CHANGES.items():
+            raised, cleared = np.array(list(pool.map(partial(delays, world), range(streams)))).T
+            print_row(
+                name,
+                f"{np.median(raised):g}",
+                f"{np.mean(raised == 1):.0%}",
+                f"{np.mean(raised <= 2):.0%}",
+                f"{np.median(cleared):g}",
+            )
+        print_header("unchanged model", "rows a batch", "streams of 365 batches that ever alarm")
+        for name, world, rows in QUIET:
+            alarmed = sum(pool.map(partial(ever_alarms, world, rows), range(streams)))
+            print_row(name, f"{rows:,}", f"{alarmed} of {streams}")
+
+
+if __name__ == "__main__":
+    main()

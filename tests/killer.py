@@ -1,0 +1,57 @@
+"""Runs each command on standard input in a process that is killed after its Nth write to MLflow.
+
+The processes are forks of this one, which spares each the imports.
+"""
+
+import os
+import shlex
+import signal
+import sys
+from functools import wraps
+
+from mlflow import MlflowClient
+
+import calibmon.cli.watching
+import calibmon.workflows.init
+import calibmon.workflows.labels  # noqa: F401
+from calibmon.cli.main import cli
+
+WRITES = [
+    "create_experiment",
+    "create_run",
+    "log_artifacts",
+    "log_batch",
+    "log_inputs",
+    "log_param",
+    "set_terminated",
+    "delete_run",
+]
+
+
+def die_after(writes):
+    def counted(method):
+        @wraps(method)
+        def call(*arguments, **options):
+            nonlocal writes
+            result = method(*arguments, **options)
+            writes -= 1
+            if not writes:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return call
+
+    for name in WRITES:
+        setattr(MlflowClient, name, counted(getattr(MlflowClient, name)))
+
+
+for line in sys.stdin:
+    count, *arguments = shlex.split(line)
+    if not (child := os.fork()):
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        die_after(int(count))
+        try:
+            cli(arguments)
+        finally:
+            os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -1,0 +1,97 @@
+"""The alarms on simulated streams. benchmarks/alarms.py measures the rates on many more."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.streams import Stream, World
+from calibmon.alarms.history import History
+
+
+def kinds(standing):
+    return [alarm.kind for alarm in standing.alarms]
+
+
+@pytest.mark.parametrize(
+    "world",
+    [
+        World(),
+        World(slope=0.6, intercept=0.3),
+        World(mean=-5),
+        World(groups=5),
+        World(cluster_rows=10),
+    ],
+    ids=str,
+)
+def test_unchanged_streams_stay_quiet(world):
+    for seed in range(3):
+        stream = Stream(world, seed)
+        assert not any(stream.add(world, rows).alarms for rows in [100] * 25 + [3000] * 10)
+
+
+@pytest.mark.parametrize(
+    ("world", "kind", "words"),
+    [
+        (World(slope=0.7), "calibration", "slope has gone from"),
+        (World(intercept=0.4), "calibration", "too low"),
+        (World(intercept=-0.4), "calibration", "too high"),
+        (World(foreign=0.05), "ood", "unlike the reference"),
+        (World(spread=2.5), "confidence", "drifted up"),
+    ],
+    ids=str,
+)
+def test_a_change_alarms_soon_names_its_start_and_clears(world, kind, words):
+    delays, starts = [], []
+    for seed in range(9):
+        stream = Stream(World(), seed)
+        stream.run(World(), 1000, 6)
+        delays.append(next(n for n in range(1, 30) if kind in kinds(stream.add(world, 1000))))
+        (alarm,) = (each for each in stream.run(world, 1000, 2).alarms if each.kind == kind)
+        assert words in alarm.message and "Next: " in alarm.message
+        assert alarm.raised_at == 6 + delays[-1]
+        starts.append(any(f"since batch {position}." in alarm.message for position in (6, 7, 8)))
+        assert not stream.run(World(), 1000, 12).alarms
+    assert np.median(delays) <= (1 if kind == "ood" else 3)
+    assert sum(starts) >= 7
+
+
+def test_evidence_adds_up_across_small_batches():
+    stream = Stream(World(), 0)
+    assert not stream.add(World(intercept=0.5), 100).alarms
+    assert kinds(stream.run(World(intercept=0.5), 100, 30)) == ["calibration"]
+
+
+def test_a_trifle_on_a_million_rows_is_no_alarm():
+    stream = Stream(World(), 0, reference_rows=1_000_000)
+    assert not stream.add(World(mean=-1 + 0.015, intercept=0.05, foreign=0.005), 1_000_000).alarms
+
+
+def test_a_model_that_gets_better_is_no_alarm():
+    assert not Stream(World(intercept=0.8), 0).run(World(), 20_000, 3).alarms
+
+
+def test_a_rare_event_whose_odds_double_alarms():
+    (alarm,) = (
+        Stream(World(mean=-4.9, spread=0.8), 0, 50_000)
+        .add(World(mean=-4.9, spread=0.8, intercept=0.7), 50_000)
+        .alarms
+    )
+    assert "too low" in alarm.message and "--method intercept" in alarm.message
+
+
+def test_one_bad_slice_is_found_and_named():
+    stream = Stream(World(groups=12), 0, reference_rows=24_000)
+    (alarm,) = stream.run(World(groups=12, first_group_shift=1.0), 6000, 3).alarms
+    assert "only in group = 0" in alarm.message
+
+
+@given(st.integers(1, 700))
+def test_history_is_small_and_its_windows_are_exact_sums(count):
+    history = History()
+    for position in range(1, count + 1):
+        history = history.with_batch([[1.0, position]], position, str(position))
+    assert len(history.buckets) <= 24
+    for index, ((batches, total),) in enumerate(history.windows()):
+        first = int(history.start_of(index))
+        assert (batches, total) == (count - first + 1, sum(range(first, count + 1)))

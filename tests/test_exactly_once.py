@@ -1,0 +1,242 @@
+"""Real processes, killed and raced, against a real store and a real server."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from support import (
+    ROOT,
+    cli,
+    finish,
+    free_port,
+    loans,
+    mlflow_server,
+    runs_of,
+    start,
+    wait_until,
+    watch,
+)
+
+SAVED = (
+    "init --scores p --reference reference.csv --target outcome --positive default --id loan "
+    "--plots none --evidently never"
+)
+
+
+@pytest.fixture
+def files(lender, tmp_path):
+    """A reference and batches with saved scores; the last two have drifted."""
+    (tmp_path / "inbox").mkdir()
+    names = ["reference.csv", *(f"inbox/day{day}.csv" for day in range(4))]
+    for seed, name in enumerate(names, start=1):
+        frame = loans(3000 if seed == 1 else 900, seed, shift=seed > 3)
+        frame.assign(p=lender.risk(frame)).to_csv(tmp_path / name, index=False)
+
+
+def history(client, name):
+    """All that a user could see of a monitor, less its ids and times."""
+    status = cli(f"status --monitor {name}").one
+    (root,) = runs_of(client, name, "monitor")
+    charted = sorted(
+        (m.step, m.value) for m in client.get_metric_history(root.info.run_id, "calibmon/ece")
+    )
+    runs = [
+        (
+            run.info.run_name,
+            run.info.status,
+            run.data.metrics,
+            run.data.tags["calibmon.status"],
+            [f.path for f in client.list_artifacts(run.info.run_id)],
+        )
+        for kind in ("reference", "batch")
+        for run in runs_of(client, name, kind)
+    ]
+    labels = [run.info.status for run in runs_of(client, name, "labels")]
+    return status["alarms"], status["batches"], status["pending_rows"], charted, runs, labels
+
+
+def test_a_batch_is_known_by_its_content(client, monitor):
+    first = watch(loans(500, seed=2)).one
+    shutil.copy("batch.csv", "renamed.csv")
+    assert cli("watch --batch renamed.csv").one == first
+    assert watch(loans(500, seed=3)).one["run_id"] != first["run_id"]
+    assert cli("status").one["batches"] == 2
+
+
+@pytest.mark.parametrize("command", ["init", "watch", "labels"])
+def test_a_kill_after_any_write_is_made_good(client, files, command):
+    frame = loans(900, seed=4, shift=1)
+    frame.to_csv("labels.csv", index=False)
+    Path("unlabelled.csv").write_text(
+        Path("inbox/day2.csv").read_text().replace(",outcome,", ",hidden,")
+    )
+    steps = {
+        "init": [f"{SAVED} --name NAME"],
+        "watch": [f"{SAVED} --name NAME", "watch --monitor NAME --batch inbox/day2.csv"],
+        "labels": [
+            f"{SAVED} --name NAME",
+            "watch --monitor NAME --batch unlabelled.csv",
+            "labels labels.csv --monitor NAME",
+        ],
+    }[command]
+    for step in steps:
+        cli(step.replace("NAME", "calm"))
+    undisturbed = history(client, "calm")
+    with subprocess.Popen(
+        [sys.executable, ROOT / "tests/killer.py"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as killer:
+        for writes in range(1, 100):
+            *earlier, last = (step.replace("NAME", f"hurt{writes}") for step in steps)
+            for step in earlier:
+                cli(step)
+            print(writes, last, file=killer.stdin, flush=True)
+            was_killed = int(killer.stdout.readline()) == -signal.SIGKILL
+            assert cli(last).status in (0, 3)
+            assert history(client, f"hurt{writes}") == undisturbed, f"killed after write {writes}"
+            if not was_killed:
+                break
+    assert 8 < writes < 99
+
+
+def test_racing_processes_on_a_new_store_lose_and_double_nothing(use_store, files, tmp_path):
+    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/new.db"}
+    made = [
+        finish(process)
+        for process in [start(f"{SAVED} --name raced --json", env=environment) for _ in range(2)]
+    ]
+    assert made[0].one == made[1].one
+    watched = [
+        finish(process)
+        for process in [start("watch --batch inbox --json", env=environment) for _ in range(3)]
+    ]
+    assert watched[0].lines == watched[1].lines == watched[2].lines
+    client = use_store(environment["MLFLOW_TRACKING_URI"])
+    cli(f"{SAVED} --name calm")
+    cli("watch --batch inbox")
+    assert history(client, "raced") == history(client, "calm")
+
+
+def test_racing_processes_with_different_batches_all_get_in(client, files):
+    cli(f"{SAVED} --name raced")
+    outcomes = [
+        finish(process)
+        for process in [start(f"watch --batch inbox/day{day}.csv") for day in range(3)]
+    ]
+    assert all(outcome.status in (0, 3) for outcome in outcomes), outcomes
+    assert sorted(
+        run.data.tags["calibmon.position"] for run in runs_of(client, "raced", "batch")
+    ) == ["1", "2", "3"]
+
+
+def test_a_disk_that_takes_no_more(client, files):
+    for name in ("calm", "full"):
+        cli(f"{SAVED} --name {name}")
+    cli("watch --monitor calm --batch inbox/day0.csv")
+    # No file may grow past this size: the records fit, and the store's database does not.
+    limited = start(
+        "watch --batch inbox/day0.csv",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    stopped = finish(limited)
+    assert stopped.status == 75 and "disk is full" in stopped.errors, stopped.errors
+    cli("watch --batch inbox/day0.csv")
+    assert history(client, "full") == history(client, "calm")
+
+
+def test_a_server_that_goes_away_mid_batch(empty_store, use_store, files, tmp_path):
+    shutil.copy(empty_store, tmp_path)
+    port = free_port()
+    with mlflow_server(tmp_path, port):
+        client = use_store(f"http://127.0.0.1:{port}")
+        cli(f"{SAVED} --name calm")
+        cli("watch --batch inbox")
+        cli(f"{SAVED} --name cut")
+        cut = start("watch --batch inbox")
+        wait_until(lambda: runs_of(client, "cut", "batch"))
+    stopped = finish(cut)
+    assert (stopped.status, len(stopped.errors.splitlines())) == (75, 1), stopped.errors
+    with mlflow_server(tmp_path, port):
+        assert cli("watch --batch inbox").status == 3
+        assert history(client, "cut") == history(client, "calm")
+
+
+def test_runs_deleted_in_the_ui_do_not_stop_the_monitor(client, files):
+    cli(f"{SAVED} --name tidy")
+    client.delete_run(cli("watch --batch inbox/day0.csv").one["run_id"])
+    assert [line["batch"] for line in cli("watch --batch inbox").lines] == [
+        f"day{day}.csv" for day in range(4)
+    ]
+    assert cli("status").one["batches"] == 4
+
+
+def test_following_takes_whole_files_survives_bad_ones_and_stops_cleanly(client, files):
+    cli(f"{SAVED} --name followed")
+    Path("live").mkdir()
+    Path("live/a.csv").write_text("nothing,useful\n1,2\n")
+    follower = start("watch --batch live --follow --settle 0.3 --json")
+    try:
+        assert "Following" in follower.stderr.readline()
+        lines = Path("inbox/day0.csv").read_text().splitlines(keepends=True)
+        with Path("live/b.csv").open("w") as slow:
+            slow.writelines(lines[:400])
+            slow.flush()
+            time.sleep(2.5)
+            slow.writelines(lines[400:])
+        assert json.loads(follower.stdout.readline())["metrics"]["rows"] == 900
+        shutil.copy("inbox/day1.csv", "live/a.csv")
+        assert json.loads(follower.stdout.readline())["batch"] == "a.csv"
+    finally:
+        follower.terminate()
+    assert follower.wait(60) == 0
+    assert follower.stderr.read().count("a.csv has no column") == 1
+    assert cli("status").one["batches"] == 2
+
+
+@pytest.fixture
+def hook():
+    """A webhook that is down for its first call."""
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(500 if len(bodies) == 1 else 200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/hook-s3cret", bodies
+        server.shutdown()
+
+
+def test_the_webhook_hears_of_each_incident_once(monitor, hook, monkeypatch, tmp_path):
+    url, bodies = hook
+    monkeypatch.setenv("CALIBMON_WEBHOOK", url)
+    outcomes = [
+        watch(loans(4000, seed, shift=shift))
+        for seed, shift in enumerate([0, 1, 1, 1, 0, 0, 1], start=2)
+    ]
+    assert [outcome.status for outcome in outcomes[:4] + outcomes[5:]] == [0, 3, 3, 3, 0, 3]
+    failed, retried, second = bodies
+    assert failed["incident"] == retried["incident"] != second["incident"]
+    assert (second["monitor"], second["kind"]) == ("loans", "calibration")
+    assert not any("s3cret" in outcome.output + outcome.errors for outcome in outcomes)
+    assert not any(
+        b"hook-s3cret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()
+    )
