@@ -55,7 +55,7 @@ def _split(view: View, logits: Array, clusters: Array | None, seed: int) -> tupl
         [np.nan_to_num(view.numbers).sum(1), np.round(logits[:, -1] - logits[:, 0], 4)]
     )
     order = random.permutation(order)
-    cut = min(len(order) // 2, _BANK_ROWS)
+    cut = min(len(order) * 3 // 5, max(len(order) - LEAST_ROWS // 2, 0), _BANK_ROWS)
     if clusters is not None:
         names, members = np.unique(clusters, return_inverse=True)
         ranks = random.permutation(len(names))[members]

@@ -25,9 +25,9 @@ WEIGHTS = {
     "range": 0.5,
     "missing": 1.5,
     "category": 0.5,
-    "hidden neighbour": 0.7,
-    "hidden distance": 0.15,
-    "confidence": 0.25,
+    "hidden neighbour": 1.0,
+    "hidden distance": 0.4,
+    "confidence": 0.15,
 }
 _FARTHEST = 1e6
 _BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache

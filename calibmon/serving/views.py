@@ -45,10 +45,7 @@ def view_of(
     else:
         data = data.set_axis(names, axis=1) if data.shape[1] == len(names) == 1 else data
         numbers, texts = _numbers(data[list(numeric)]), data[list(categorical)]
-    # The direction of a hidden vector says what the network saw; its length mostly how clearly.
-    if hidden is not None:
-        hidden = fold(hidden)
-        hidden = hidden / (np.linalg.norm(hidden, axis=1, keepdims=True) + 1e-12)
+    hidden = None if hidden is None else fold(hidden)
     return View(fold(numbers), texts.reset_index(drop=True), hidden)
 
 

@@ -1,17 +1,21 @@
 """Accuracy without labels, from scores that are calibrated on the reference."""
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from scipy.optimize import isotonic_regression
+from scipy.special import expit
 
 from calibmon.errors import Undefined
 from calibmon.serving.novelty import FLAG_LEVEL
-from calibmon.stats.arrays import to_array, to_tensor
+from calibmon.stats.arrays import Array, to_array, to_tensor
+from calibmon.stats.calibration_test import bend_beyond, calibration_p_value
 from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate
+from calibmon.stats.logistic import fit_line
 from calibmon.stats.predictions import Predictions, RowSource, add_up
 from calibmon.stats.rows import describe_rows
 from calibmon.stats.summary import Summary
@@ -19,12 +23,21 @@ from calibmon.stats.totals import Totals
 
 _LEAST_ROWS = 100
 _MOST_FLAGGED = 0.5
+# An ordinary shift can double the flagged share. From there to four times it, doubt sets in.
+_DOUBT_RANGE = (2 * FLAG_LEVEL, 4 * FLAG_LEVEL)
+# Where some foreign rows are flagged, more lie just short of the flag: below this p-value.
+_SUSPECT_LEVEL = 0.15
+_EVIDENCE = 0.05
 
 
 @dataclass(frozen=True)
 class AccuracyModel:
-    log_odds: tuple[float, ...]
-    rates: tuple[float, ...]  # how often the event happened at those log-odds; they never fall
+    """The simplest map from score to frequency that the reference does not contradict."""
+
+    intercept: float
+    slope: float
+    log_odds: tuple[float, ...]  # with `rates`, an isotonic curve that replaces a line that bends
+    rates: tuple[float, ...]
     class_shares: tuple[float, ...]
     effective_rows: float
 
@@ -34,21 +47,32 @@ class AccuracyModel:
         if outcomes is None or outcomes.totals.rows < _LEAST_ROWS:
             return None
         cells = Cells(outcomes.histogram)
-        fit = isotonic_regression(cells.by_outcome[:, 1] / cells.weight, weights=cells.weight)
-        ends = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
         if outcomes.class_bins is None:
             rate = outcomes.totals.mean("happened")
             shares = [1 - rate, rate] if positive else [rate, 1 - rate]
         else:
             shares = (outcomes.class_bins.sums[0, :, :, 1].sum(1) / cells.total).tolist()
-        rows = outcomes.totals.effective_rows("correct")
-        return cls(
-            tuple(cells.log_odds[ends].tolist()), tuple(fit.x[ends].tolist()), tuple(shares), rows
+        model = cls(0.0, 1.0, (), (), tuple(shares), outcomes.totals.effective_rows("correct"))
+        if calibration_p_value(cells) > _EVIDENCE:
+            return model
+        with suppress(Undefined):
+            line = fit_line(cells)
+            if (bend := bend_beyond(cells, line)) and bend.p_value > _EVIDENCE:
+                return replace(model, intercept=line.intercept.value, slope=line.slope.value)
+        fit = isotonic_regression(cells.by_outcome[:, 1] / cells.weight, weights=cells.weight)
+        ends = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
+        return replace(
+            model, log_odds=tuple(cells.log_odds[ends].tolist()), rates=tuple(fit.x[ends].tolist())
         )
+
+    def frequency(self, log_odds: Array) -> Array:
+        if self.rates:
+            return np.interp(log_odds, self.log_odds, self.rates)
+        return expit(self.intercept + self.slope * log_odds)
 
 
 def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimate:
-    """The reference vouches for 1% of flagged rows. Any more are taken to be right by chance.
+    """Suspect rows beyond the reference's own share of them are taken to be right by chance.
 
     The interval runs from those rows all being wrong to their being as good as their scores, and
     is widened by the sampling error of the batch's outcomes and of the reference.
@@ -56,16 +80,26 @@ def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimat
     if model is None:
         raise Undefined(f"the reference has fewer than {_LEAST_ROWS} labelled rows")
     totals = source.total(partial(_totals, model))
-    flagged = totals.mean("flagged")
+    flagged, suspect = totals.mean("flagged"), totals.mean("suspect")
     if flagged > _MOST_FLAGGED:
         raise Undefined("most rows are unlike the reference, so their scores say nothing")
-    doubted = max(1 - FLAG_LEVEL / flagged, 0) if flagged else 0
+    foreign = max((suspect - _SUSPECT_LEVEL) / (1 - _SUSPECT_LEVEL), flagged - FLAG_LEVEL)
+    # The flagged rows take the doubt first, and the other suspect rows what is left.
+    doubt = foreign * float(np.interp(flagged, _DOUBT_RANGE, (0, 1)))
+    on_flagged = min(doubt / flagged, 1) if flagged else 0
+    on_rest = max(doubt - flagged, 0) / (suspect - flagged) if suspect > flagged else 0
+
+    def doubted(name: str) -> float:
+        return (on_flagged - on_rest) * totals.mean(f"flagged_{name}") + on_rest * totals.mean(
+            f"suspect_{name}"
+        )
+
     trusting = totals.mean("right")
-    without = trusting - doubted * totals.mean("flagged_right")
+    without = trusting - doubted("right")
     rows = 1 / (1 / totals.effective_rows("right") + 1 / model.effective_rows)
     error = math.sqrt(max(totals.mean("variance"), 1 / rows) / rows)
     margin = min(totals.critical * error, 1) if math.isfinite(totals.critical) else 1
-    value = without + doubted * totals.mean("flagged_chance")
+    value = without + doubted("chance")
     return Estimate(value, error, max(without - margin, 0), min(max(trusting, value) + margin, 1))
 
 
@@ -73,17 +107,15 @@ def _totals(model: AccuracyModel, predictions: Predictions) -> Totals:
     def of_block(block: Predictions) -> Totals:
         rows = describe_rows(block)
         predicted = to_array(rows.predicted)
-        right = np.interp(to_array(rows.event.log_odds)[:, 0], model.log_odds, model.rates)
+        right = model.frequency(to_array(rows.event.log_odds)[:, 0])
         if block.scale.binary:
             right = np.where(predicted == block.scale.positive, right, 1 - right)
-        flagged = np.zeros(len(block)) if block.novelty is None else block.novelty <= FLAG_LEVEL
-        values = {
-            "right": right,
-            "variance": right * (1 - right),
-            "flagged": flagged,
-            "flagged_right": flagged * right,
-            "flagged_chance": flagged * np.array(model.class_shares)[predicted],
-        }
+        novelty = np.ones(len(block)) if block.novelty is None else block.novelty
+        values = {"right": right, "variance": right * (1 - right)}
+        for name, level in (("flagged", FLAG_LEVEL), ("suspect", _SUSPECT_LEVEL)):
+            values[name] = within = novelty <= level
+            values[f"{name}_right"] = within * right
+            values[f"{name}_chance"] = within * np.array(model.class_shares)[predicted]
         tensors = {name: to_tensor(column) for name, column in values.items()}
         return Totals.of(tensors, to_tensor(block.weight_array()), block.clusters)
 
