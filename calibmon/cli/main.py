@@ -93,13 +93,23 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
     show_default=True,
     help="Seconds for which a followed file must not change.",
 )
+@click.option(
+    "--heartbeat",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A file that --follow touches while all is well, for health checks.",
+)
 @settings_options(
     "monitor", "every", "webhook", "evidently", "spark", "reference",
     *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES,
 )  # fmt: skip
 @command_body
 def watch(
-    console: Console, given: dict[str, Any], batches: tuple[str, ...], follow: bool, settle: float
+    console: Console,
+    given: dict[str, Any],
+    batches: tuple[str, ...],
+    follow: bool,
+    settle: float,
+    heartbeat: Path | None,
 ) -> int:
     """Measure new batches, with or without labels."""
     from calibmon.cli import watching
@@ -112,7 +122,7 @@ def watch(
     step = watching.watcher(given, loads_model=follow)
     _collect_garbage_from_now()
     if stop is not None:
-        return watching.follow(step, list(batches), settle, console, stop)
+        return watching.follow(step, list(batches), settle, heartbeat, console, stop)
     return watching.catch_up(step, list(batches), console)
 
 

@@ -72,9 +72,15 @@ def catch_up(step: Watch, paths: list[str], console: Console) -> int:
 
 
 def follow(
-    step: Watch, paths: list[str], settle_seconds: float, console: Console, stop: threading.Event
+    step: Watch,
+    paths: list[str],
+    settle_seconds: float,
+    heartbeat: Path | None,
+    console: Console,
+    stop: threading.Event,
 ) -> int:
     inbox, pause = Inbox(list(map(Path, paths)), settle_seconds), _POLL_SECONDS
+    beat = heartbeat.touch if heartbeat else lambda: None
     console.show(f"Following {', '.join(paths)}. Stop with Ctrl-C.")
     while not stop.is_set():
         for file in inbox.ready():
@@ -83,8 +89,11 @@ def follow(
                 break
             inbox.done(file)
             pause = _POLL_SECONDS
+            beat()
             if stop.is_set():
                 break
+        if pause == _POLL_SECONDS:
+            beat()
         stop.wait(pause)
     return OK
 

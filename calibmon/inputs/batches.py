@@ -28,7 +28,7 @@ class Batch:
     facts: pd.DataFrame  # row, and any of label, id, time, weight, cluster and the slices
     scores: Array | None = None  # where they were saved with the rows
 
-    def take(self, rows: Array) -> "Batch":
+    def take(self, rows: slice) -> "Batch":
         scores = None if self.scores is None else self.scores[rows]
         return Batch(self.features.iloc[rows], self.facts.iloc[rows], scores)
 

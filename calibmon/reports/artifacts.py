@@ -36,8 +36,8 @@ def write_finding(folder: Path, finding: Finding, plots: str) -> Pictures:
         crowded = bins["rows"][(bins["predicted"] < _RARE) | (bins["predicted"] > 1 - _RARE)]
         if crowded.sum() > bins["rows"].sum() / 2:
             figures["reliability_log_odds"] = partial(reliability.on_log_odds, report)
-    if report.worst_classes:
-        figures["worst_classes"] = partial(reliability.worst_classes, report)
+    if report.classwise is not None:
+        figures["worst_classes"] = partial(reliability.worst_classes, report.classwise.worst())
     figures["confidence"] = partial(distributions.confidence, report, finding.reference)
     if report.novelty_grid is not None and finding.reference is not None:
         figures["novelty"] = partial(distributions.novelty, report)

@@ -110,15 +110,15 @@ def on_log_odds(report: Report) -> Figure:
     return figure
 
 
-def worst_classes(report: Report) -> Figure:
+def worst_classes(tables: dict[str, pd.DataFrame]) -> Figure:
     """The classes whose ECE against the rest lies furthest above its noise floor."""
-    rows = math.ceil(len(report.worst_classes) / 3)
+    rows = math.ceil(len(tables) / 3)
     height = 0.75 + 2.1 * rows
     figure = Figure(figsize=(6.6, height))
     grid = figure.add_gridspec(
         rows, 3, left=0.1, right=0.98, bottom=0.55 / height, top=1 - 0.3 / height, hspace=0.3
     )
-    for index, (name, table) in enumerate(report.worst_classes.items()):
+    for index, (name, table) in enumerate(tables.items()):
         axes = figure.add_subplot(grid[divmod(index, 3)])
         _draw_bins(axes, table)
         ece = np.average((table["observed"] - table["predicted"]).abs(), weights=table["rows"])

@@ -12,6 +12,7 @@ import pyarrow as pa
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import Batch, BatchReader
 from calibmon.inputs.columns import Column
+from calibmon.inputs.table import chunk_rows
 from calibmon.novelty.explaining import explain
 from calibmon.scoring.reading import Reading, Survey
 from calibmon.scoring.records import (
@@ -32,6 +33,7 @@ from calibmon.stats.summary import HIGH_CONFIDENCE
 from calibmon.stats.validation import as_score_matrix, check_scores
 
 _STRANGE_ROWS = 20
+_CLASSES_GUESS = 256
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,17 @@ def harvest(
 
     def tables() -> Iterator[pa.Table]:
         nonlocal total
+        classes = len(job.reading.scale.classes) if job.reading else _CLASSES_GUESS
         for batch in batches:
-            table, part = _harvest_batch(
-                reader, batch, scorer, job, random.random(len(batch.facts))
-            )
-            total = add(total, part)
-            yield table
+            while len(batch.facts):
+                # The reader bounds a batch's inputs; its scores must be bounded too.
+                step = chunk_rows(classes)
+                first, batch = batch.take(slice(step)), batch.take(slice(step, None))
+                table, part = _harvest_batch(
+                    reader, first, scorer, job, random.random(len(first.facts))
+                )
+                total, classes = add(total, part), part.first.scores.shape[1]
+                yield table
 
     write_tables(path, tables())
     assert total is not None

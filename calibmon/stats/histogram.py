@@ -43,7 +43,11 @@ def slot_of(forecasts: Forecasts, happened: torch.Tensor, resolution: int) -> to
 
 
 def sum_by(index: torch.Tensor, values: torch.Tensor, size: int) -> Array:
-    return to_array(torch.bincount(index.flatten(), values.expand_as(index).flatten(), size))
+    return to_array(_bincount(index, values, size))
+
+
+def _bincount(index: torch.Tensor, values: torch.Tensor, size: int) -> torch.Tensor:
+    return torch.bincount(index.flatten(), values.expand_as(index).flatten(), size)
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,16 @@ class Histogram:
         size = events * cell_count(resolution) * 2
         weighted = log_odds * column
         addends = (column, weighted, weighted * log_odds, forecasts.probability * column, column**2)
-        dense = [sum_by(slots, values, size).reshape(-1, 2) for values in addends]
-        occupied = np.flatnonzero(dense[0][:, 0] + dense[0][:, 1])
+        dense = [_bincount(slots, values, size).view(-1, 2) for values in addends]
+        occupied = (dense[0][:, 0] + dense[0][:, 1]).nonzero()[:, 0]
         others = (happened, ~happened)
         kept = (forecasts.rank, forecasts.probability, happened, weights)
         entries = (to_array(slots)[:, 0], to_array(weights)) if clusters is not None else None
         return cls(
             rows=rows,
             resolution=resolution,
-            occupied=occupied,
-            sums=np.stack([sums.take(occupied, axis=0) for sums in dense]),
+            occupied=to_array(occupied),
+            sums=to_array(torch.stack([sums.index_select(0, occupied) for sums in dense])),
             lowest=np.stack([to_array(log_odds.masked_fill(o, math.inf).amin(0)) for o in others]),
             highest=np.stack(
                 [to_array(log_odds.masked_fill(o, -math.inf).amax(0)) for o in others]

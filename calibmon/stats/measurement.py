@@ -6,21 +6,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-import pandas as pd
-
 from calibmon.errors import CalibmonError, Undefined
 from calibmon.stats import drift, ece
 from calibmon.stats.calibration_test import Departure, bend_beyond, calibration_p_value
 from calibmon.stats.cells import Cells
-from calibmon.stats.classwise import class_table, macro_auroc
+from calibmon.stats.classwise import Classwise
+from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import Diagnosis, Spread, diagnose
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.logistic import fit_line, fit_shift
 from calibmon.stats.predictions import RowSource, Scale
 from calibmon.stats.ranking import Ranked, binary_auroc
-from calibmon.stats.report import Curves, Options, Reference, Report
-from calibmon.stats.spline import smooth_curve
+from calibmon.stats.report import Options, Reference, Report
 from calibmon.stats.summary import OutcomeSummary, Summary
 from calibmon.stats.temperature import binary_temperature, multiclass_temperature
 from calibmon.stats.totals import Totals
@@ -30,7 +27,6 @@ _NEED_LABELS = (
     *("ece_noise_floor", "calibration_p_value", "slope", "intercept", "intercept_in_the_large"),
     *("accuracy", "overconfidence", "brier", "log_loss", "auroc", "spiegelhalter_z", "temperature"),
 )
-_WORST_CLASSES = 6
 
 
 class Measurement:
@@ -49,7 +45,7 @@ class Measurement:
         self._bend: Departure | None = None
         # From the calibration test's p-value, which slices adjust, to the verdict.
         self.diagnoser: Callable[[float], Diagnosis] | None = None
-        self._per_class: pd.DataFrame | None = None
+        self._classwise: Classwise | None = None
         if summary.confidence is None:
             raise CalibmonError("Every weight is 0. Give at least one row a positive weight.")
         self._count(summary)
@@ -84,17 +80,11 @@ class Measurement:
         )
         if outcomes is None or cells is None or self.diagnoser is None:
             return report
-        curves = Curves(
-            ece.reliability_table(outcomes.bins, cells),
-            ece.equal_mass_table(cells, self._options.bins),
-            smooth_curve(cells),
-        )
         return replace(
             report,
             diagnosis=self.diagnoser(self.estimates["calibration_p_value"].value),
-            curves=curves,
-            per_class=self._per_class,
-            worst_classes=self._worst_classes(outcomes),
+            curves=Curves(outcomes.bins, cells),
+            classwise=self._classwise,
         )
 
     @contextmanager
@@ -197,19 +187,8 @@ class Measurement:
                 self.estimates["ece_classwise"] = self.estimates["ece"]
                 self.estimates["auroc"] = binary_auroc(cells, ranked)
                 return
-            self._per_class = table = class_table(histogram, bins, self._scale.classes)
-            self.estimates["ece_classwise"] = Estimate(float(table["ece"].mean()))
-            rows = self._source if self._options.resamples else None
-            self.estimates["auroc"] = macro_auroc(table, histogram, rows)
-
-    def _worst_classes(self, outcomes: OutcomeSummary) -> dict[str, pd.DataFrame]:
-        table, histogram, bins = self._per_class, outcomes.class_histogram, outcomes.class_bins
-        if table is None or histogram is None or bins is None:
-            return {}
-        excess = (table["ece"] - table["ece_noise_floor"]).to_numpy()
-        return {
-            str(table["class"][event]): ece.reliability_table(
-                bins.only(event), Cells(histogram, event)
+            self._classwise = classwise = Classwise(histogram, bins, self._scale.classes)
+            self.estimates["ece_classwise"] = Estimate(float(classwise.eces.mean()))
+            self.estimates["auroc"] = classwise.macro_auroc(
+                self._source if self._options.resamples else None
             )
-            for event in np.argsort(-excess, kind="stable")[:_WORST_CLASSES].tolist()
-        }

@@ -1,6 +1,6 @@
 """What a measurement found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pandas as pd
 
@@ -8,6 +8,8 @@ from calibmon.errors import Undefined
 from calibmon.settings import Settings
 from calibmon.stats.accuracy import AccuracyModel
 from calibmon.stats.arrays import Array
+from calibmon.stats.classwise import Classwise
+from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import Diagnosis, actual_probability
 from calibmon.stats.drift import Confidence
 from calibmon.stats.estimate import Estimate
@@ -43,15 +45,6 @@ class Reference:
     accuracy: AccuracyModel | None
 
 
-@dataclass(frozen=True)
-class Curves:
-    """Observed against predicted probability, ready to draw."""
-
-    equal_width: pd.DataFrame
-    equal_mass: pd.DataFrame
-    smooth: pd.DataFrame | None
-
-
 @dataclass(frozen=True, repr=False)
 class Report:
     scale: Scale
@@ -62,8 +55,7 @@ class Report:
     clusters: int | None = None
     diagnosis: Diagnosis | None = None
     curves: Curves | None = None
-    per_class: pd.DataFrame | None = None
-    worst_classes: dict[str, pd.DataFrame] = field(default_factory=dict)
+    classwise: Classwise | None = None
     slices: pd.DataFrame | None = None
     novelty_grid: Array | None = None
 
@@ -76,6 +68,11 @@ class Report:
     def positive(self) -> object:
         """The positive class; None with more than two classes."""
         return None if self.scale.positive is None else self.scale.classes[self.scale.positive]
+
+    @property
+    def per_class(self) -> pd.DataFrame | None:
+        """Each class against the rest; None with two classes."""
+        return None if self.classwise is None else self.classwise.table
 
     def actual(self, predicted: float) -> float:
         """How often a prediction comes true, by the fitted slope and intercept."""

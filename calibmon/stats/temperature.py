@@ -5,6 +5,8 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.polynomial import Polynomial
+from numpy.polynomial.polynomial import polyder, polyval
 
 from calibmon.errors import Undefined
 from calibmon.stats import estimate
@@ -12,11 +14,13 @@ from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.histogram import FINE, Histogram
 from calibmon.stats.logistic import BACKWARDS, CONSTANT, Line, fit_line, fit_scale
-from calibmon.stats.predictions import Predictions, RowSource, add_up
+from calibmon.stats.predictions import Predictions, RowSource, add_up, block_slices
 from calibmon.stats.rows import describe_rows, logits_of
 from calibmon.stats.totals import Totals
 
-_START_ROWS = 2_000
+_LEAST_START_ROWS = 250
+_SERIES_ROWS = 2**16
+_TERMS = 6
 
 
 def event_cells(predictions: Predictions) -> Cells:
@@ -64,61 +68,103 @@ def _inverse(scale: Estimate) -> Estimate:
 
 
 def _multiclass_scale(source: RowSource, scale: float) -> Estimate:
-    """1 / T. The loss is convex in it, so Halley's steps inside a bracket cannot go astray."""
-    low, high = 0.0, math.inf
+    """1 / T: the root of the loss's gradient, which rises with it.
+
+    One pass gives the gradient's Taylor series to a high order, so a start from a subsample
+    usually needs no second pass. A bracket guards the steps from further away.
+    """
+    low, high, falls_at_zero = 0.0, math.inf, False
     for _ in range(200):
-        totals = source.total(partial(_derivative_totals, scale))
+        totals = source.total(partial(_series_totals, scale))
         if totals is None:
             raise Undefined("no row has a label that the model knows")
         if totals.mean("wrong") == 0:
             raise Undefined("every top label is right, so the loss falls without end as T nears 0")
-        if totals.mean("gradient_at_zero") >= 0:
-            raise Undefined(BACKWARDS)
-        gradient, curvature = totals.mean("gradient"), totals.mean("curvature")
-        low, high = (scale, high) if gradient < 0 else (low, scale)
-        step = math.inf
-        if curvature > 0:
-            newton = gradient / curvature
-            step = -newton / min(max(1 - newton * totals.mean("skew") / curvature / 2, 0.5), 2)
-        if abs(step) < 1e-4 * scale:  # the error after this step is of the order of its cube
-            error = totals.error("gradient") / curvature
+        series = Polynomial([totals.mean(f"term {power}") for power in range(_TERMS)])
+        low, high = (scale, high) if series.coef[0] < 0 else (low, scale)
+        step = _nearest_root(series)
+        if (
+            abs(step) < scale / 4
+            and abs(series.coef[-1] * step ** (_TERMS - 1)) < 1e-8 * scale * series.coef[1]
+        ):
+            gradient = totals.combined("gradient", step ** np.arange(_TERMS))
+            error = gradient.error("gradient") / series.deriv()(step)
             return estimate.positive(scale + step, error, totals.critical)
         if max(low, scale / 8) < scale + step < min(high, scale * 8):
             scale += step
-        else:
-            scale = math.sqrt(max(low, scale / 64) * min(high, scale * 64))
+            continue
+        if not low and not falls_at_zero:
+            if source.total(partial(_series_totals, 0)).mean("term 0") >= 0:
+                raise Undefined(BACKWARDS)
+            falls_at_zero = True
+        scale = math.sqrt(max(low, scale / 16) * min(high, scale * 16))
     raise Undefined("the log loss has no minimum at a temperature that float64 can hold")
 
 
+def _nearest_root(series: Polynomial) -> float:
+    """Infinite where the series does not reach one."""
+    if not series.coef[1] > 1e-100:
+        return math.inf
+    with np.errstate(all="ignore"):
+        step, value = 0.0, series.coef
+        slope = polyder(value)
+        for _ in range(20):
+            step -= (change := polyval(step, value) / polyval(step, slope))
+            if abs(change) <= 1e-13 * abs(step):
+                return float(step)
+    return math.inf
+
+
 def _starting_scale(predictions: Predictions) -> float:
-    if len(predictions) < 4 * _START_ROWS:
+    if len(predictions) < 4 * _LEAST_START_ROWS or predictions.scores.numel() < _SERIES_ROWS:
         return 1.0
-    sample = np.linspace(0, len(predictions) - 1, max(_START_ROWS, len(predictions) // 32))
-    part = predictions.take(sample.astype(np.int64))
+    count = max(_LEAST_START_ROWS, len(predictions) // 20)
+    part = predictions.take(np.linspace(0, len(predictions) - 1, count).astype(np.int64))
     try:
         return _multiclass_scale(part, _starting_scale(part)).value
     except Undefined:
         return 1.0
 
 
-def _derivative_totals(scale: float, predictions: Predictions) -> Totals | None:
-    return add_up(_derivatives(block, scale) for block in predictions.with_known_labels().blocks())
+def _series_totals(scale: float, predictions: Predictions) -> Totals:
+    known = predictions.with_known_labels()
+    starts = range(0, len(known), _SERIES_ROWS)
+    return add_up(
+        _series(known.take(slice(start, start + _SERIES_ROWS)), scale) for start in starts
+    )
 
 
-def _derivatives(block: Predictions, scale: float) -> Totals:
-    """Of each row's loss by the scale: the cumulants of the logits under the scaled softmax."""
-    logits = logits_of(block.scores, block.scale)
-    centred = logits - logits.amax(1, keepdim=True)
-    true = centred.gather(1, block.on_device(block.labels)[:, None])[:, 0]
-    ones = centred.new_ones(centred.shape[1])  # a product sums short rows faster than sum(1)
-    terms = (centred * scale).clamp_(min=-600).exp_()  # exp is slow on its way to 0
-    normaliser = terms @ ones
-    first, second, third = (terms.mul_(centred) @ ones / normaliser for _ in range(3))
-    values: dict[str, torch.Tensor] = {
-        "gradient": first - true,
-        "curvature": second - first**2,
-        "skew": third - 3 * first * second + 2 * first**3,
-        "gradient_at_zero": centred @ ones / len(ones) - true,
-        "wrong": true < 0,
-    }
-    return Totals.of(values, block.on_device(block.weight_array()), block.clusters)
+def _series(rows: Predictions, scale: float) -> Totals:
+    """The loss's derivatives by the scale are the logits' cumulants under the scaled softmax."""
+    labels, classes = rows.on_device(rows.labels), rows.scores.shape[1]
+    sums = rows.scores.new_empty((_TERMS + 1, len(rows)), dtype=torch.float64)
+    true, buffers = torch.empty_like(sums[0]), None
+    # Sums run fastest along the longer side, so a few classes are laid out as rows.
+    across = 0 if classes < 32 else 1
+    for block in block_slices(rows.scores):
+        logits = (
+            rows.scores[block]
+            if rows.scale.output == "logits"
+            else logits_of(rows.scores[block], rows.scale)
+        )
+        logits = logits if across else logits.T
+        if buffers is None or buffers.shape[1:] != logits.shape:
+            buffers = sums.new_empty((2, *logits.shape))
+        centred, terms = buffers
+        centred.copy_(logits).sub_(centred.amax(across, keepdim=True))
+        true[block] = centred.gather(across, labels[block].unsqueeze(across)).flatten()
+        torch.mul(centred, scale, out=terms).clamp_(min=-600).exp_()  # exp is slow on its way to 0
+        for power in range(_TERMS + 1):
+            torch.sum(terms.mul_(centred) if power else terms, across, out=sums[power, block])
+    moments = sums[1:] / sums[0]
+    cumulants = moments.clone()
+    for order in range(1, _TERMS):
+        for lower in range(order):
+            cumulants[order].addcmul_(
+                cumulants[lower], moments[order - lower - 1], value=-math.comb(order, lower)
+            )
+    cumulants[0] -= true
+    values = {f"term {power}": cumulants[power] / math.factorial(power) for power in range(_TERMS)}
+    return Totals.of(
+        values | {"wrong": true < 0}, rows.on_device(rows.weight_array()), rows.clusters
+    )

@@ -21,8 +21,7 @@ class Totals:
     names: tuple[str, ...]
     rows: int
     sums: Array  # of w * v
-    squared_weight_sums: Array  # of w^2 * v
-    squares: Array  # of (w * v)^2
+    products: Array  # of w^2 * v * v', for every pair of values
     cluster_sums: tuple[pd.DataFrame, ...]  # of w * v by cluster; a cluster may span pieces
 
     @classmethod
@@ -38,16 +37,28 @@ class Totals:
             pieces = (pd.DataFrame(to_array(weighted).T).groupby(clusters, sort=False).sum(),)
         products = to_array(weighted @ weighted.T)
         sums = to_array(weighted.sum(1))
-        return cls(("weight", *values), len(weights), sums, products[0], np.diag(products), pieces)
+        return cls(("weight", *values), len(weights), sums, products, pieces)
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(
             self.names,
             self.rows + other.rows,
             self.sums + other.sums,
-            self.squared_weight_sums + other.squared_weight_sums,
-            self.squares + other.squares,
+            self.products + other.products,
             self.cluster_sums + other.cluster_sums,
+        )
+
+    def combined(self, name: str, coefficients: Array) -> "Totals":
+        """The totals of a linear combination of the first values."""
+        mixing = np.zeros((len(self.names), 2))
+        mixing[0, 0], mixing[1 : 1 + len(coefficients), 1] = 1, coefficients
+        pieces = tuple(piece @ mixing for piece in self.cluster_sums)
+        return Totals(
+            ("weight", name),
+            self.rows,
+            self.sums @ mixing,
+            mixing.T @ self.products @ mixing,
+            pieces,
         )
 
     @property
@@ -82,7 +93,7 @@ class Totals:
 
     def effective_rows(self, name: str) -> float:
         """How many independent, unweighted rows would give the mean this precisely."""
-        kish = self.weight**2 / float(self.squares[0])
+        kish = self.weight**2 / float(self.products[0, 0])
         if self.clusters is None:
             return kish
         by_row, by_cluster = self._row_variance(name), self.error(name) ** 2
@@ -90,8 +101,8 @@ class Totals:
 
     def _row_variance(self, name: str) -> float:
         index, mean = self.names.index(name), self.mean(name)
-        spread = self.squares[index] - 2 * mean * self.squared_weight_sums[index]
-        return max(float(spread + mean**2 * self.squares[0]), 0.0) / self.weight**2
+        spread = self.products[index, index] - 2 * mean * self.products[0, index]
+        return max(float(spread + mean**2 * self.products[0, 0]), 0.0) / self.weight**2
 
     def symmetric(self, name: str, critical: float | None = None) -> Estimate:
         return estimate.symmetric(self.mean(name), self.error(name), critical or self.critical)

@@ -1,0 +1,1 @@
+"""A year of flights from New York, replayed through a monitor day by day."""

@@ -1,0 +1,172 @@
+"""The whole cycle on MLflow with PostgreSQL, an S3 bucket and basic authentication."""
+
+import os
+import secrets
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import boto3
+import psycopg2
+import pytest
+import requests
+
+from support import PROGRAMS, finish, free_port, loans, log_sklearn, service, start
+
+SECRETS = {
+    name: secrets.token_hex(12) for name in ("admin", "ana", "guest", "database", "bucket", "wrong")
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, postgres):
+    folder, port, bucket_port = tmp_path_factory.mktemp("server"), free_port(), free_port()
+    url, bucket_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{bucket_port}"
+    with ExitStack() as stack:
+        database = f"127.0.0.1:{stack.enter_context(postgres('mlflow', 'mlflow', SECRETS['database']))}/mlflow"
+        stack.enter_context(
+            service(
+                [PROGRAMS / "moto_server", "-H", "127.0.0.1", "-p", str(bucket_port)],
+                bucket_url,
+                folder / "s3.log",
+            )
+        )
+        bucket = boto3.resource(
+            "s3",
+            "us-east-1",
+            endpoint_url=bucket_url,
+            aws_access_key_id="mlflow",
+            aws_secret_access_key=SECRETS["bucket"],
+        ).create_bucket(Bucket="artifacts")
+        (folder / "auth.ini").write_text(
+            f"[mlflow]\ndefault_permission = NO_PERMISSIONS\ndatabase_uri = sqlite:///{folder}/auth.db\n"
+            f"admin_username = admin\nadmin_password = {SECRETS['admin']}\n"
+        )
+        environment = os.environ | {
+            "PGPASSWORD": SECRETS["database"],
+            "MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"),
+            "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex(),
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            "MLFLOW_S3_ENDPOINT_URL": bucket_url,
+            "AWS_ACCESS_KEY_ID": "mlflow",
+            "AWS_SECRET_ACCESS_KEY": SECRETS["bucket"],
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        command = [
+            PROGRAMS / "mlflow",
+            "server",
+            "--app-name",
+            "basic-auth",
+            "--port",
+            str(port),
+            "--workers",
+            "1",
+        ]
+        command += [
+            "--backend-store-uri",
+            f"postgresql+psycopg2://mlflow@{database}",
+            "--artifacts-destination",
+            "s3://artifacts",
+        ]
+        stack.enter_context(
+            service(command, f"{url}/health", folder / "server.log", env=environment, cwd=folder)
+        )
+        for user in ("ana", "guest"):
+            account = {"username": user, "password": SECRETS[user]}
+            requests.post(
+                f"{url}/api/2.0/mlflow/users/create", json=account, auth=("admin", SECRETS["admin"])
+            ).raise_for_status()
+        yield SimpleNamespace(
+            url=url, bucket=bucket, database=f"postgresql://mlflow:{SECRETS['database']}@{database}"
+        )
+
+
+def test_the_cycle_from_empty_folders(server, use_store, lender, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "ana")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", SECRETS["ana"])
+    client = use_store(server.url)
+    log_sklearn(lender.model, lender.example, "loans")
+    loans(3000, seed=1).to_csv("reference.csv", index=False)
+    (batch := loans(3000, seed=2, shift=1)).drop(columns="outcome").to_csv("new.csv", index=False)
+    batch[["loan", "outcome"]].to_csv("labels.csv", index=False)
+    said = []
+
+    def run(line, **environment):
+        folder = Path(f"step{len(said)}")
+        folder.mkdir()
+        outcome = finish(start(f"{line} --json", cwd=folder, env=os.environ | environment))
+        said.append(
+            outcome.output + outcome.errors + "".join(file.read_text() for file in folder.iterdir())
+        )
+        return outcome
+
+    in_the_uri = server.url.replace("//", f"//ana:{SECRETS['ana']}@")
+    steps = {
+        "init --model models:/loans/1 --reference ../reference.csv --target outcome --positive default --id loan": 0,
+        "watch --monitor loans --batch ../new.csv": 0,
+        "labels ../labels.csv --monitor loans": 3,
+        "recalibrate --monitor loans --method auto": 0,
+        "promote --monitor loans": 0,
+    }
+    for line, status in steps.items():
+        assert run(line).status == status, said[-1]
+    assert client.get_registered_model("loans").aliases == {"calibrated": "2", "champion": "2"}
+    assert run("rollback --monitor loans", MLFLOW_TRACKING_URI=in_the_uri).status == 0, said[-1]
+    assert (
+        run("status --monitor loans", MLFLOW_TRACKING_URI=in_the_uri).one["model"]
+        == "models:/loans/1"
+    )
+
+    failures = [
+        ({"MLFLOW_TRACKING_PASSWORD": SECRETS["wrong"]}, 2, "did not accept the credentials"),
+        (
+            {"MLFLOW_TRACKING_USERNAME": "guest", "MLFLOW_TRACKING_PASSWORD": SECRETS["guest"]},
+            2,
+            "denies this user permission",
+        ),
+        (
+            {"MLFLOW_TRACKING_URI": f"http://ana:{SECRETS['ana']}@127.0.0.1:{free_port()}"},
+            75,
+            "cannot be reached",
+        ),
+        (
+            {
+                "MLFLOW_TRACKING_URI": server.database.replace(
+                    SECRETS["database"], SECRETS["wrong"]
+                ).replace("://", "+psycopg2://")
+            },
+            2,
+            "did not accept the credentials",
+        ),
+        (
+            {
+                "MLFLOW_TRACKING_URI": f"postgresql+psycopg2://mlflow:{SECRETS['database']}@127.0.0.1:{free_port()}/mlflow"
+            },
+            75,
+            "cannot be reached",
+        ),
+    ]
+    for environment, status, words in failures:
+        started = time.monotonic()
+        failed = run("watch --monitor loans --batch ../new.csv", **environment)
+        assert (failed.status, len(failed.errors.splitlines())) == (status, 1), failed.errors
+        assert words in failed.errors
+        assert time.monotonic() - started < 60  # MLflow's own retries would take minutes
+
+    with psycopg2.connect(server.database) as connection, connection.cursor() as cursor:
+        for table in (
+            "tags",
+            "params",
+            "datasets",
+            "model_versions",
+            "model_version_tags",
+            "experiment_tags",
+        ):
+            cursor.execute(f"SELECT * FROM {table}")
+            said.append(str(cursor.fetchall()))
+    files = [each.get()["Body"].read().decode("latin-1") for each in server.bucket.objects.all()]
+    assert len(files) > 30
+    assert [
+        name for name, secret in SECRETS.items() if any(secret in text for text in said + files)
+    ] == []

@@ -1,0 +1,111 @@
+"""Real PySpark, with two executors in processes of their own."""
+
+import os
+import sys
+from pathlib import Path
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+from pyspark.sql import SparkSession
+from pytest import approx
+from scipy.special import softmax
+
+import calibmon.spark
+from calibmon import CalibmonError
+from support import cli, loans, runs_of
+
+MASTER = "local-cluster[2,1,1024]"
+
+
+@pytest.fixture(scope="module")
+def spark():
+    os.environ |= {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+    session = SparkSession.builder.master(MASTER).config("spark.ui.enabled", "false").getOrCreate()
+    yield session
+    session.stop()
+
+
+def points(metrics):
+    return {name: value for name, value in metrics.items() if not name.endswith(("_low", "_high"))}
+
+
+def twin_monitors(options):
+    for name in ("here", "spark"):
+        made = cli(
+            f"init --name {name} --reference reference.csv --target outcome --id loan --plots none "
+            f"--evidently never {options}"
+        )
+        assert made.status == 0, made.errors
+
+
+def test_spark(spark, client, logged, tmp_path):
+    """One test, so that the cluster starts once."""
+    loans(3000, seed=1).to_csv("reference.csv", index=False)
+    twin_monitors("--model models:/loans/1 --positive default --slice region")
+    rows = loans(30_000, seed=2)
+    Path("big.parquet").mkdir()
+    for part in range(6):
+        rows[part::6].to_parquet(f"big.parquet/part-{part}.parquet")
+    (unlabelled := loans(4000, seed=3)).drop(columns="outcome").to_csv(
+        "new.csv", sep=";", decimal=",", index=False
+    )
+    unlabelled.to_csv("labels.csv", index=False)
+    for batch in ("big.parquet", "new.csv"):
+        here, there = (
+            cli(f"watch --batch {batch} --monitor {each}").one
+            for each in ("here", f"spark --spark '{MASTER}'")
+        )
+        assert points(there["metrics"]) == approx(points(here["metrics"]), abs=1e-9)
+    here, there = (cli(f"labels labels.csv --monitor {name}").one for name in ("here", "spark"))
+    assert there["metrics"]["labelled_rows"] == 4000
+    assert points(there["metrics"]) == approx(points(here["metrics"]), abs=1e-9)
+    assert (
+        len(client.list_artifacts(runs_of(client, "spark", "rows")[0].info.run_id, "data/rows")) > 1
+    )
+    assert cli("recalibrate --monitor spark").one["before"]["rows"] == 17_000
+
+    frame = spark.read.parquet(str(tmp_path / "big.parquet"))
+    with pytest.raises(CalibmonError, match=r"no column 'age'"):
+        calibmon.spark.watch(frame.drop("age"), "spark")
+    assert len(runs_of(client, "spark", "rows")) == 2
+    mlflow.models.evaluate(
+        "models:/loans/1", frame, targets="outcome", model_type="classifier", evaluators="calibmon"
+    )
+    assert "calibmon.spark.watch" in mlflow.last_active_run().data.tags["calibmon.truncated"]
+
+    loads = tmp_path / "loads"
+
+    class Counting(mlflow.pyfunc.PythonModel):
+        def load_context(self, context):
+            with loads.open("a") as file:
+                print(os.getpid(), file=file)
+
+        def predict(self, context, model_input, params=None):
+            return softmax(np.outer(model_input["income"] / 600 - 4, [-2, 0, 2]), axis=1)
+
+    def three_classes(rows):
+        noise = np.random.default_rng(0).gumbel(size=(len(rows), 3))
+        return rows[["loan", "income"]].assign(
+            outcome=(np.outer(rows["income"] / 600 - 4, [-1, 0, 1]) + noise).argmax(1)
+        )
+
+    mlflow.pyfunc.log_model(
+        name="m",
+        python_model=Counting(),
+        registered_model_name="three",
+        pip_requirements=["mlflow"],
+    )
+    three_classes(pd.read_csv("reference.csv")).to_csv("reference.csv", index=False)
+    twin_monitors("--model models:/three/1 --replace")
+    three_classes(rows).to_parquet("three.parquet")
+    here = cli("watch --batch three.parquet --monitor here").one
+    loads.unlink()
+    frame = spark.read.parquet(str(tmp_path / "three.parquet"))
+    there = calibmon.spark.watch(frame.repartition(12), "spark")
+    assert "temperature" in there.metrics
+    assert points(there.metrics) == approx(points(here["metrics"]), abs=1e-9)
+    workers = loads.read_text().split()
+    assert len(workers) == len(set(workers)) < 12 and str(os.getpid()) not in workers
+    assert calibmon.spark.watch(frame, "spark").run_id == there.run_id
