@@ -90,7 +90,7 @@ def simulate(design: Design, rows: int, repeats: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=1000)
     repeats = parser.parse_args().repeats
     covered = ("slope", "intercept", "ECE")
     print_header(

@@ -26,6 +26,7 @@ class World:
     foreign: float = 0.0  # the share of rows that are stranger than any of the reference
     groups: int = 0
     first_group_shift: float = 0.0
+    day_spread: float = 0.0  # of a shift in true log-odds that the 1,000 rows of a day share
     cluster_rows: int = 0  # rows of a cluster share their score and outcome
 
     def draw(self, rows: int, random: np.random.Generator) -> Predictions:
@@ -37,11 +38,15 @@ class World:
             random.integers(max(self.groups, 1), size=units),
         )
         true = self.intercept + self.slope * predicted + self.first_group_shift * (group == 0)
+        days = np.arange(units) // 1_000
+        if self.day_spread:
+            true += random.normal(0, self.day_spread, days[-1] + 1)[days]
+        clusters = days if self.day_spread else np.arange(units)
         unit_rows = Predictions(
             torch.from_numpy(predicted)[:, None],
             SCALE,
             (random.random(units) < expit(true)).astype(np.int64),
-            clusters=np.arange(units, dtype=np.uint64) if self.cluster_rows else None,
+            clusters=clusters.astype(np.uint64) if self.cluster_rows or self.day_spread else None,
             slices={"group": pd.Categorical(group)} if self.groups else {},
             novelty=random.random(units) + (random.random(units) < self.foreign),
         )

@@ -56,6 +56,13 @@ def test_a_change_alarms_soon_names_its_start_and_clears(world, kind, words):
     assert sum(starts) >= 7
 
 
+def test_days_that_differ_as_the_references_days_did_are_no_alarm():
+    world = World(day_spread=0.4)
+    stream = Stream(world, 0, reference_rows=60_000)
+    assert not any(stream.add(world, 1000).alarms for _ in range(100))
+    assert kinds(stream.run(World(day_spread=0.4, intercept=0.8), 1000, 25)) == ["calibration"]
+
+
 def test_evidence_adds_up_across_small_batches():
     stream = Stream(World(), 0)
     assert not stream.add(World(intercept=0.5), 100).alarms

@@ -94,6 +94,7 @@ TEXTS = {
     "reordered with an index": CLEAN.iloc[:, ::-1].to_csv(),
     "missing as words": text(na_rep="N/A"),
     "zeros lost from codes": text(CLEAN.assign(branch=CLEAN["branch"].astype(int))),
+    "full-width letters and a full stop": text().replace("Europe", "\uff25urope."),
     "integers as decimals": text(CLEAN.astype({"age": float})),
 } | {
     f"dates {spelling}": text(date_format=spelling)

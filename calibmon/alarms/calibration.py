@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit, xlogy
 
+from calibmon.alarms.clustering import borrowed_rows, correlation_in
 from calibmon.alarms.detector import Findings
 from calibmon.errors import Undefined
 from calibmon.stats.arrays import Array
@@ -33,6 +34,7 @@ class CalibrationDetector:
     centre: float
     ends: tuple[float, float]  # log-odds are held between these, so that no one row decides
     information: tuple[float, ...] = ()  # the reference's second cumulants
+    correlation: float = 0.0
 
     @classmethod
     def of(cls, summary: Summary) -> "CalibrationDetector | None":
@@ -51,7 +53,10 @@ class CalibrationDetector:
         centre = float(np.average(cells.log_odds, weights=variance))
         low, high = cells.quantiles([0.005, 0.995])
         detector = cls(intercept, slope, centre, (float(low), float(high)))
-        return replace(detector, information=tuple(detector.evidence_in(cells)[2:5].tolist()))
+        sums, design_effect = detector._sums(cells)
+        correlation = correlation_in(summary.outcomes.totals, design_effect / typical_weight)
+        information = tuple((sums[2:5] / design_effect).tolist())
+        return replace(detector, information=information, correlation=correlation)
 
     def evidence(self, summary: Summary) -> Array | None:
         if summary.outcomes is None:
@@ -60,9 +65,12 @@ class CalibrationDetector:
         # Labels of one outcome only, with more to come, show which arrive first and nothing else.
         if summary.labelled_rows < summary.rows and not cells.by_outcome.any(0).all():
             return None
-        return self.evidence_in(cells)
+        sums, design_effect = self._sums(cells)
+        rows = borrowed_rows(summary.outcomes.totals, self.correlation)
+        return sums / (cells.total / rows if rows else design_effect)
 
-    def evidence_in(self, cells: Cells) -> Array:
+    def _sums(self, cells: Cells) -> tuple[Array, float]:
+        """And their design effect."""
         expected = expit(self.intercept + self.slope * cells.log_odds)
         powers = np.vander(np.clip(cells.log_odds, *self.ends) - self.centre, 4, increasing=True)
         variance = cells.weight * expected * (1 - expected)
@@ -71,9 +79,8 @@ class CalibrationDetector:
             variance @ powers[:, :3],
             variance * (1 - 2 * expected) @ powers,
         ]
-        return (
-            np.concatenate(sums)
-            / cells.design_effect(cells.residuals(expected, powers[:, :2])).max()
+        return np.concatenate(sums), float(
+            cells.design_effect(cells.residuals(expected, powers[:, :2])).max()
         )
 
     def test(self, windows: Array) -> Findings:

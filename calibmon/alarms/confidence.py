@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from calibmon.alarms.clustering import borrowed_rows, correlation_of
 from calibmon.alarms.detector import Findings
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.drift import Confidence
@@ -27,6 +28,7 @@ class ConfidenceDetector:
     shares: tuple[float, ...]
     mean: float
     effective_rows: float
+    correlation: float
 
     @classmethod
     def of(cls, summary: Summary) -> "ConfidenceDetector | None":
@@ -38,16 +40,21 @@ class ConfidenceDetector:
         at = np.searchsorted(cumulative, _SHARES - 1e-9)
         cells = np.concatenate([at - 1, at])
         shares = tuple(cumulative[cells].tolist())
-        return cls(tuple(cells.tolist()), shares, confidence.mean.value, confidence.effective_rows)
+        return cls(
+            tuple(cells.tolist()),
+            shares,
+            confidence.mean.value,
+            confidence.effective_rows,
+            correlation_of(summary.confidence.totals, "confidence"),
+        )
 
     def evidence(self, summary: Summary) -> Array | None:
         if summary.confidence is None:
             return None
         totals = summary.confidence.totals
         shares = np.cumsum(summary.confidence.cells)[list(self.cells)] / totals.weight
-        return totals.effective_rows("confidence") * np.array(
-            [1, totals.mean("confidence"), *shares]
-        )
+        rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("confidence")
+        return rows * np.array([1, totals.mean("confidence"), *shares])
 
     def test(self, windows: Array) -> Findings:
         rows = windows[:, 0]

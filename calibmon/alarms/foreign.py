@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import ndtr, rel_entr
 
+from calibmon.alarms.clustering import borrowed_rows, correlation_of
 from calibmon.alarms.detector import Findings
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.summary import Summary
@@ -22,14 +23,22 @@ class ForeignDetector:
 
     rows: float
     flagged: float
+    correlation: float
 
     @classmethod
     def of(cls, summary: Summary) -> "ForeignDetector | None":
-        counts = _counts(summary)
-        return None if counts is None or counts[0] < _LEAST_ROWS else cls(*counts.tolist())
+        if summary.novelty is None or summary.novelty.totals.rows < _LEAST_ROWS:
+            return None
+        totals = summary.novelty.totals
+        rows = totals.effective_rows("flagged")
+        return cls(rows, rows * totals.mean("flagged"), correlation_of(totals, "flagged"))
 
     def evidence(self, summary: Summary) -> Array | None:
-        return _counts(summary)
+        if summary.novelty is None:
+            return None
+        totals = summary.novelty.totals
+        rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("flagged")
+        return rows * np.array([1, totals.mean("flagged")])
 
     def test(self, windows: Array) -> Findings:
         rows, flagged = windows.T
@@ -52,10 +61,3 @@ class ForeignDetector:
             "check the strange rows in the batch's report; if they are the new normal, "
             "calibmon init --replace",
         )
-
-
-def _counts(summary: Summary) -> Array | None:
-    if summary.novelty is None:
-        return None
-    totals = summary.novelty.totals
-    return totals.effective_rows("flagged") * np.array([1, totals.mean("flagged")])

@@ -81,11 +81,14 @@ class BatchReader:
 
     @property
     def notes(self) -> list[str]:
-        respelled = self._features.respelled.items()
+        counts = {
+            "were read with the known spelling of their category": self._features.respelled,
+            "hold a category that has not been seen before": self._features.unseen,
+        }
         return self._notes + [
-            f"{count:,} cells of {name!r} were read with the reference's spelling of their "
-            "category."
-            for name, count in respelled
+            f"{count:,} cells of {name!r} {what}."
+            for what, by_name in counts.items()
+            for name, count in by_name.items()
         ]
 
     def _match_inputs(
@@ -160,6 +163,9 @@ class BatchReader:
     def _read(self, chunk: pd.DataFrame) -> Batch:
         cells = [column for _, column in chunk.items()]
         features = {c.name: self._features.read(c, cells[position]) for c, position in self._inputs}
+        for column, position in self._inputs:
+            if column.kind == "text":  # a slice on it takes the model's spelling too
+                cells[position] = features[column.name]
         facts = {fact: self._fact(fact, cells[position]) for fact, position in self._facts.items()}
         return Batch(
             pd.DataFrame(features, index=chunk.index).reset_index(drop=True),
@@ -180,6 +186,10 @@ class BatchReader:
             self._cells.fail(
                 cells, lost, "is an id that lost digits as a number. Save ids as text."
             )
+        if (
+            fact != "label" and text.str.endswith(".0").any()
+        ):  # as pandas writes integers beside gaps
+            text = text.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
         return cluster_keys(text, locate) if fact == "cluster" else text
 
     def _scores(self, cells: pd.Series) -> Array:

@@ -122,7 +122,7 @@ class CellReader:
         try:
             return _cast(text)
         except pa.ArrowInvalid:
-            truths = text.str.lower().replace({"true": "1", "false": "0"})
+            truths = text.str.normalize("NFKC").str.lower().replace({"true": "1", "false": "0"})
             values = pd.to_numeric(truths, errors="coerce")
             if (bad := values.isna() & text.notna()).any():
                 self.fail(

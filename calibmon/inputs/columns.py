@@ -20,6 +20,7 @@ class Column:
     categories: tuple[str, ...] | None = None  # as the model or its reference spells them
     shape: tuple[int, ...] | None = None  # of a tensor or an image
     required: bool = True
+    whole: bool = False  # the reference has no fractions here, so 3,500 means thousands
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class FeatureReader:
     def __init__(self, table: Table, cells: CellReader, settings: Settings) -> None:
         self._table, self._cells, self._settings = table, cells, settings
         self.respelled: Counter[str] = Counter()
+        self.unseen: Counter[str] = Counter()
 
     def settle(
         self, column: Column, cells: pd.Series, expectation: Expectation, alone: bool
@@ -104,7 +105,7 @@ class FeatureReader:
             self._table.typed and isinstance(cells.dtype, pd.CategoricalDtype)
         ):
             return cells
-        values = self._cells.numbers(cells, whole=dtype.kind in "iu")
+        values = self._cells.numbers(cells, whole=column.whole or dtype.kind in "iu")
         if dtype.kind == "f":
             return values.astype(dtype, copy=False)
         # Gaps and fractions are for the model to accept or refuse; a cast would hide them.
@@ -133,6 +134,8 @@ class FeatureReader:
                 self.respelled[str(column.name)] += count
             elif spelling_key(value) in MISSING_SPELLINGS:
                 meant[value] = np.nan
+            else:
+                self.unseen[str(column.name)] += count
         return text.mask(text.isin(meant.keys()), text.map(meant))
 
     def tensors(self, cells: pd.Series) -> Array:
@@ -162,14 +165,17 @@ def _nested_lists(value: Any) -> Any:
     return [_nested_lists(part) for part in value] if is_nested else value
 
 
-def with_categories(columns: tuple[Column, ...], sample: pd.DataFrame) -> tuple[Column, ...]:
-    """The columns, each with the categories that the reference shows, unless it is free text."""
+def as_in_reference(columns: tuple[Column, ...], sample: pd.DataFrame) -> tuple[Column, ...]:
+    """The columns, with what the reference shows of their numbers and categories."""
 
     def learned(column: Column) -> Column:
-        if column.kind != "text" or column.name not in sample:
+        if column.kind == "number":
+            values = sample[column.name].to_numpy(float, na_value=0)
+            return replace(column, whole=bool((values == values.round()).all()))
+        if column.kind != "text":
             return column
         seen = set(as_text(sample[column.name]).dropna().unique())
-        if len(seen) > min(_MOST_CATEGORIES, len(sample) / 2):
+        if len(seen) > min(_MOST_CATEGORIES, len(sample) / 2):  # free text
             return column
         return replace(column, categories=tuple(sorted(seen.union(column.categories or ()))))
 

@@ -50,7 +50,10 @@ def _signature_columns(flavour: Flavour) -> list[Column] | None:
         is_number = name in ("integer", "long", "float", "double")
         kind = "number" if is_number else _KINDS.get(name or "", "unknown")
         dtype = spec.type.to_numpy().name if is_number else None
-        columns.append(Column(spec.name, kind, dtype, required=spec.required))
+        # A signature calls a column with gaps optional, but only custom code can do without it.
+        columns.append(
+            Column(spec.name, kind, dtype, required=spec.required or flavour.raw is not None)
+        )
     return columns
 
 

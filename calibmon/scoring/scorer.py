@@ -1,5 +1,6 @@
 """A model, ready to score batches on a device."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ class ModelScorer(Scorer):
             first, last = batch.facts["row"].iloc[[0, -1]]
             cause = " ".join(str(error).rpartition("' with schema '")[2].split())[:400]
             raise CalibmonError(
-                f"The model failed on rows {first} to {last}{_gaps(batch)}. "
+                f"The model failed on rows {first} to {last}{_culprit(batch, cause)}. "
                 f"Check that they are like its training rows. It said: {type(error).__name__}: "
                 f"{cause}"
             ) from error
@@ -127,12 +128,21 @@ class ModelScorer(Scorer):
         return replace(parts[0], scores=scores, hidden=np.concatenate(layers) if layers else None)
 
 
-def _gaps(batch: Batch) -> str:
-    """Missing cells are the usual cause, and a model's own message does not say where they are."""
-    rows, columns = np.nonzero(batch.features.isna().to_numpy())
+def _culprit(batch: Batch, cause: str) -> str:
+    """A model that complains of a missing or infinite value does not say where it is."""
+    is_infinite = re.search(r"\binf", cause) is not None
+    if not is_infinite and not re.search(r"(?i)\bnan\b|missing|null", cause):
+        return ""
+    bad = (
+        batch.features.select_dtypes("number").abs() == np.inf
+        if is_infinite
+        else batch.features.isna()
+    )
+    rows, columns = np.nonzero(bad.to_numpy(bool))
     if not len(rows):
         return ""
+    problem = "is infinite" if is_infinite else "has no value"
     return (
-        f", where row {batch.facts['row'].iloc[rows[0]]} has no value in column "
-        f"{batch.features.columns[columns[0]]!r}"
+        f", where row {batch.facts['row'].iloc[rows[0]]} {problem} in column "
+        f"{bad.columns[columns[0]]!r}"
     )

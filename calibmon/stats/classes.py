@@ -1,6 +1,7 @@
 """Which class each score column stands for, and which class each label means."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from itertools import takewhile
@@ -27,7 +28,8 @@ def by_position(index: int) -> str:
 
 def spelling_key(value: object) -> str:
     """What is left of a value without its case, spacing and number format."""
-    text = " ".join(str(value).split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
+    text = text.removesuffix(".") or text
     try:
         number = Decimal(text.replace(",", "."))
     except InvalidOperation:

@@ -66,6 +66,11 @@ class Totals:
         return float(self.sums[0])
 
     @property
+    def kish_rows(self) -> float:
+        """How many unweighted rows are worth as much, if rows are independent."""
+        return self.weight**2 / float(self.products[0, 0])
+
+    @property
     def clusters(self) -> int | None:
         return len(self._by_cluster) if self.cluster_sums else None
 
@@ -93,7 +98,7 @@ class Totals:
 
     def effective_rows(self, name: str) -> float:
         """How many independent, unweighted rows would give the mean this precisely."""
-        kish = self.weight**2 / float(self.products[0, 0])
+        kish = self.kish_rows
         if self.clusters is None:
             return kish
         by_row, by_cluster = self._row_variance(name), self.error(name) ** 2

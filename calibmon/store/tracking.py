@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mlflow
 import requests
+import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
@@ -48,6 +49,9 @@ def connect() -> MlflowClient:
             # Another process was first, or this file system has no links and MLflow builds it.
             with suppress(OSError):
                 os.link(draft, path)
+    elif uri.startswith(("postgresql", "mysql", "mssql")):
+        # MLflow would retry a wrong password or an absent database for minutes.
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     return MlflowClient()
 
 
@@ -92,6 +96,12 @@ def explain_failure(error: Exception) -> CalibmonError | None:
         return CalibmonError(
             f"The tracking server {where} did not accept the credentials. Check "
             "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+        )
+    if re.search(
+        r"authentication failed|no password supplied|Access denied for user|Login failed", text
+    ):
+        return CalibmonError(
+            f"The database {where} did not accept the credentials. Check MLFLOW_TRACKING_URI."
         )
     if "Invalid Host header" in text:
         return CalibmonError(

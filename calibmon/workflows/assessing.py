@@ -12,7 +12,7 @@ from tqdm import tqdm
 from calibmon import __version__
 from calibmon.alarms.watchman import Evidence, Watchman
 from calibmon.inputs.batches import Batch, BatchReader, expected_names
-from calibmon.inputs.features import with_categories
+from calibmon.inputs.features import as_in_reference
 from calibmon.inputs.sources import Named, Readable
 from calibmon.novelty.fitting import LEAST_ROWS, fit_profile
 from calibmon.reports.wording import Finding
@@ -113,7 +113,7 @@ def make_basis(
     """`rows` were scored with `builds_profile`; their records gain the novelty p-values."""
     views, records, notes = rows.harvest.views, rows.records, list(rows.notes)
     assert views is not None
-    columns = with_categories(rows.harvest.columns, rows.harvest.sample.features)
+    columns = as_in_reference(rows.harvest.columns, rows.harvest.sample.features)
     logits = records.reading.correction.uncorrected_logits(views.scores)
     clusters = views.facts["cluster"].to_numpy() if "cluster" in views.facts else None
     fitted = fit_profile(views.view, logits, numeric_names(columns), clusters, settings.seed)

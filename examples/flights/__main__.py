@@ -1,4 +1,4 @@
-"""Run with `make demo-flights`, or `python -m examples.flights [--until DATE]` in an empty folder."""
+"""Run with `make demo-flights`, or `python -m examples.flights [--until DATE]`."""
 
 import argparse
 import json
@@ -21,8 +21,6 @@ import calibmon
 from examples.flights.data import CATEGORIES, FEATURES, flights
 
 WEEK = pd.Timedelta(days=7)
-# One day's storm is no reason to change a model, so the team waits for this many labelled weeks.
-WEEKS_BEFORE_RECALIBRATING = 6
 
 
 def command(line: str) -> list[dict[str, Any]]:
@@ -64,7 +62,7 @@ def replay(rows: pd.DataFrame, until: str) -> pd.Timestamp | None:
             for start in (monday, monday - WEEK)
         )
         week.drop(columns="status").to_csv("week.csv", index=False)
-        days = command("watch --batch week.csv --every day --evidently never")
+        days = command("watch --batch week.csv --every day")
         if weeks:
             last_week[["flight_id", "status"]].to_csv("labels.csv", index=False)
             command("labels labels.csv")
@@ -76,7 +74,7 @@ def replay(rows: pd.DataFrame, until: str) -> pd.Timestamp | None:
         for kind in alarms.keys() - alarmed:
             print(f"  {alarms[kind]}")
         alarmed = set(alarms)
-        if promoted is None and "calibration" in alarms and weeks >= WEEKS_BEFORE_RECALIBRATING:
+        if promoted is None and "calibration" in alarms:
             (outcome,) = command("recalibrate --method auto")
             print(f"  {outcome['reason']}")
             if outcome["registered"]:
@@ -114,13 +112,13 @@ def main() -> None:
     mlflow.set_experiment("flights")
     rows = flights()
     winter = rows[rows["date"] < "2013-04-01"]
-    # Flights of one day share its weather, so whole days are held out.
-    is_reference = winter["date"].dt.dayofyear % 3 == 0
+    # Flights of one day share its weather, so days are held out whole, and are the clusters.
+    is_reference = winter["date"].dt.dayofyear % 2 == 0
     version = log_model(winter[~is_reference])
     winter[is_reference].to_csv("reference.csv", index=False)
     command(
         f"init --model models:/delays/{version} --name delays-{version} --reference reference.csv "
-        "--target status --positive late --id flight_id --time date --slice origin"
+        "--target status --positive late --id flight_id --time date --cluster date"
     )
     if (promoted := replay(rows, until)) is not None:
         print(f"\nFrom {promoted:%d %B} on, without and with the correction:")

@@ -1,6 +1,5 @@
 """These tests need programs that pip does not install. `.ci/run` installs them."""
 
-import glob
 import os
 import shutil
 import subprocess
@@ -15,7 +14,10 @@ from support import free_port
 
 def program(name):
     found = shutil.which(
-        name, path=os.pathsep.join([*glob.glob("/usr/lib/postgresql/*/bin"), os.environ["PATH"]])
+        name,
+        path=os.pathsep.join(
+            [*map(str, Path("/usr/lib/postgresql").glob("*/bin")), os.environ["PATH"]]
+        ),
     )
     assert found, f"{name} is not installed; .ci/run shows how to install it"
     return found

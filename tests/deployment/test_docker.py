@@ -13,8 +13,7 @@ from support import PROGRAMS, ROOT, cli, free_port, loans, log_sklearn, service,
 
 def compose(installed, **variables):
     command = [
-        installed("docker"),
-        "compose",
+        installed("docker-compose"),
         "--file",
         ROOT / "docker/compose.yaml",
         "--profile",
@@ -67,6 +66,8 @@ def test_the_topology(services, postgres, installed, use_store, lender, tmp_path
             "=/inbox": f"={tmp_path}/inbox",
         }
 
+        path = f"{PROGRAMS}:{Path(installed('pg_isready')).parent}:{os.environ['PATH']}"
+
         def local(text):
             for old, new in mapping.items():
                 text = text.replace(old, new)
@@ -78,13 +79,7 @@ def test_the_topology(services, postgres, installed, use_store, lender, tmp_path
                 for key, value in services[name]["environment"].items()
                 if value is not None
             }
-            return (
-                os.environ
-                | own
-                | {
-                    "PATH": f"{PROGRAMS}:{Path(installed('pg_isready')).parent}:{os.environ['PATH']}"
-                }
-            )
+            return os.environ | own | {"PATH": path}
 
         def is_healthy(name):
             kind, *check = map(local, services[name]["healthcheck"]["test"])

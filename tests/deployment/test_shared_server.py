@@ -24,7 +24,8 @@ def server(tmp_path_factory, postgres):
     folder, port, bucket_port = tmp_path_factory.mktemp("server"), free_port(), free_port()
     url, bucket_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{bucket_port}"
     with ExitStack() as stack:
-        database = f"127.0.0.1:{stack.enter_context(postgres('mlflow', 'mlflow', SECRETS['database']))}/mlflow"
+        database_port = stack.enter_context(postgres("mlflow", "mlflow", SECRETS["database"]))
+        database = f"127.0.0.1:{database_port}/mlflow"
         stack.enter_context(
             service(
                 [PROGRAMS / "moto_server", "-H", "127.0.0.1", "-p", str(bucket_port)],
@@ -103,7 +104,8 @@ def test_the_cycle_from_empty_folders(server, use_store, lender, tmp_path, monke
 
     in_the_uri = server.url.replace("//", f"//ana:{SECRETS['ana']}@")
     steps = {
-        "init --model models:/loans/1 --reference ../reference.csv --target outcome --positive default --id loan": 0,
+        "init --model models:/loans/1 --reference ../reference.csv "
+        "--target outcome --positive default --id loan": 0,
         "watch --monitor loans --batch ../new.csv": 0,
         "labels ../labels.csv --monitor loans": 3,
         "recalibrate --monitor loans --method auto": 0,

@@ -45,7 +45,7 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
         expect(page.get_by_role("link", name="Latest report")).to_be_attached()
 
         page.goto(links["Charts"])
-        expect(page.get_by_text("calibmon/accuracy", exact=True).first).to_be_visible()
+        expect(page.get_by_role("heading", name="accuracy", exact=True)).to_be_visible()
         expect(page.locator(".js-plotly-plot .scatterlayer .trace").first).to_be_attached()
 
         page.goto(links["Latest report"])
@@ -62,6 +62,7 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
         assert frame.locator("html").evaluate("page => page.scrollWidth <= page.clientWidth")
 
         page.goto(links["Latest report"].replace("report.html", "evidently.html"))
+        page.reload()  # the UI keeps its chosen file when only the address's fragment changes
         expect(frame.get_by_text("Data Drift Summary")).to_be_visible()
         expect(frame.get_by_text("region", exact=True)).to_be_visible()
         assert frame.locator("html").evaluate("() => document.title") != "ran"
