@@ -34,6 +34,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.spark
 
 bench-statistics: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.intervals

@@ -2,14 +2,16 @@
 
 import sys
 import time
-from pathlib import Path
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from torch import nn
 
 from benchmarks.commands import CALIBMON, monitor, run
 from benchmarks.tables import print_header, print_row, seconds
@@ -44,7 +46,6 @@ def watch(title: str, path: str, *options: str) -> tuple[float, float]:
     ).split()
     took, peak = time.perf_counter() - start, int(kilobytes) * 1024 / 1e9
     assert status in ("0", "3"), status
-    Path(path).unlink()
     print_row(title, f"{peak:.2f} GB", seconds(took))
     return peak, took
 
@@ -54,6 +55,42 @@ def many_classes(count: int, seed: int) -> pd.DataFrame:
     labels = np.random.default_rng(seed).integers(1_000, size=count)
     centres = np.random.default_rng(0).normal(size=(1_000, 31))
     return (frame + centres[labels]).round(4).assign(y=labels)
+
+
+def images() -> None:
+    layers = (
+        nn.Conv2d(3, 16, 8, 8),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Linear(256, 10),
+    )
+    example = np.zeros((2, 3, 224, 224), np.float32)
+    logged = mlflow.pytorch.log_model(
+        nn.Sequential(*layers).eval(), name="m", input_example=example, pip_requirements=["torch"]
+    )
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(256, size=(3_000, 28, 28, 3), dtype=np.uint8)
+    ):
+        Image.fromarray(pixels).resize((224, 224)).save(f"{index}.jpg")
+    paths = pd.DataFrame(
+        {"image": [f"{index}.jpg" for index in range(3_000)], "y": np.arange(3_000) % 10}
+    )
+    paths[:1_000].to_csv("reference.csv", index=False)
+    paths[1_000:].to_csv("batch.csv", index=False)
+    run(
+        CALIBMON,
+        "init",
+        "--model",
+        logged.model_uri,
+        "--name",
+        "images",
+        "--reference",
+        "reference.csv",
+        "--target",
+        "y",
+    )
+    watch("2,000 images of 224 x 224", "batch.csv")
 
 
 def main() -> None:
@@ -93,6 +130,7 @@ def main() -> None:
                 "--replace",
             )
             watch(title, "batch.csv")
+        images()
 
 
 if __name__ == "__main__":

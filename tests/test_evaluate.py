@@ -158,6 +158,12 @@ def test_beside_the_built_in_evaluator(logged):
     assert metrics["calibmon/log_loss"] == approx(metrics["log_loss"])
 
 
+def test_listing_the_classes_in_another_order_swaps_nothing(logged):
+    assert evaluate("models:/loans/1", DATA, classes=["repaid", "default"]) == evaluate(
+        "models:/loans/1", DATA
+    )
+
+
 def test_an_unknown_setting_suggests_the_nearest(logged):
     with pytest.raises(CalibmonError, match=r"'postive'.*Did you mean 'positive'"):
         evaluate("models:/loans/1", DATA, postive="default")

@@ -66,7 +66,7 @@ def catch_up(step: Watch, paths: list[str], console: Console) -> int:
         except TrackingUnavailable:
             raise
         except CalibmonError as error:
-            failed = bool(report_error(error))
+            failed = bool(report_error(_naming(file, error)))
     # An alarm that cleared long ago must not fail every later pass over the same folder.
     return BAD_INPUT if failed else ALARM if new_alarm or last_alarm else OK
 
@@ -119,10 +119,15 @@ def _take(step: Watch, file: str, console: Console, stop: threading.Event) -> in
                 if stop.is_set():
                     break
     except CalibmonError as error:
-        return report_error(error)
+        return report_error(_naming(file, error))
     except Exception:  # one file must not end a watcher that others rely on
         return report_fault()
     return OK
+
+
+def _naming(file: str, error: CalibmonError) -> CalibmonError:
+    name = Path(file).name
+    return error if name in str(error) else type(error)(f"{name}: {error}")
 
 
 def _show(watched: Watched, file: str, console: Console, in_full: bool) -> None:

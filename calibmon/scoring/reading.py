@@ -72,10 +72,12 @@ def settle_reading(scorer: Scorer, first: Scored, survey: Survey, settings: Sett
     """`first` is any chunk's answer, for what the model itself says about its scores."""
     columns, labels = first.scores.shape[1], sorted(survey.labels)
     known = scorer.correction
-    named = settings.classes or (
-        known.classes if known else scorer.flavour and scorer.flavour.classes
+    own = known.classes if known else scorer.flavour.classes if scorer.flavour else None
+    # `classes` can rename a model's classes, but the model knows the order of its own names.
+    is_reordering = own and set(map(spelling_key, own)) == set(map(spelling_key, settings.classes))
+    named = (own if is_reordering else settings.classes or own) or classes_in_names(
+        first.names, labels
     )
-    named = named or classes_in_names(first.names, labels)
     asked = settings.positive
     if asked is None and known is not None and known.positive is not None and named:
         asked = named[known.positive]
