@@ -128,8 +128,8 @@ def _verdict(method: Method, gains: dict[Method, Estimate], before: Report) -> t
     if any(map(_is_clear, gains.values())):
         return False, f"{finding}, which is not clear of zero."
     return False, (
-        f"{finding}, which is not clear of zero, and no other method helps: the model is "
-        "calibrated as well as these rows can show."
+        f"{finding}, which is not clear of zero, and neither is any other method's. The model "
+        "is calibrated already, or these rows are too few to prove a correction."
     )
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ import calibmon
 from examples.flights.data import CATEGORIES, FEATURES, flights
 
 WEEK = pd.Timedelta(days=7)
+# One day's storm is no reason to change a model, so the team waits for this many labelled weeks.
+WEEKS_BEFORE_RECALIBRATING = 6
 
 
 def command(line: str) -> list[dict[str, Any]]:
@@ -62,7 +65,7 @@ def replay(rows: pd.DataFrame, until: str) -> pd.Timestamp | None:
             for start in (monday, monday - WEEK)
         )
         week.drop(columns="status").to_csv("week.csv", index=False)
-        days = command("watch --batch week.csv --every day")
+        days = command("watch --batch week.csv --every day --evidently never")
         if weeks:
             last_week[["flight_id", "status"]].to_csv("labels.csv", index=False)
             command("labels labels.csv")
@@ -74,7 +77,7 @@ def replay(rows: pd.DataFrame, until: str) -> pd.Timestamp | None:
         for kind in alarms.keys() - alarmed:
             print(f"  {alarms[kind]}")
         alarmed = set(alarms)
-        if promoted is None and "calibration" in alarms:
+        if promoted is None and "calibration" in alarms and weeks >= WEEKS_BEFORE_RECALIBRATING:
             (outcome,) = command("recalibrate --method auto")
             print(f"  {outcome['reason']}")
             if outcome["registered"]:
@@ -108,17 +111,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--until", default="2013-12-31", help="the last week to replay")
     until = parser.parse_args().until
+    warnings.filterwarnings("ignore", "Hint: Inferred schema")
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     mlflow.set_experiment("flights")
     rows = flights()
     winter = rows[rows["date"] < "2013-04-01"]
-    # Flights of one day share its weather, so days are held out whole, and are the clusters.
-    is_reference = winter["date"].dt.dayofyear % 2 == 0
+    # Flights of one day share its weather, so whole days are held out. They are still watched
+    # as independent rows, so a stormy week alarms; `--cluster date` would allow for that.
+    is_reference = winter["date"].dt.dayofyear % 3 == 0
     version = log_model(winter[~is_reference])
     winter[is_reference].to_csv("reference.csv", index=False)
     command(
         f"init --model models:/delays/{version} --name delays-{version} --reference reference.csv "
-        "--target status --positive late --id flight_id --time date --cluster date"
+        "--target status --positive late --id flight_id --time date --slice origin"
     )
     if (promoted := replay(rows, until)) is not None:
         print(f"\nFrom {promoted:%d %B} on, without and with the correction:")
