@@ -13,7 +13,7 @@ _PART_ROWS = 250_000
 
 def main() -> None:
     os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    print_header("batch", "peak memory of one process", "time")
+    print_header("batch", "peak memory of the driver's Python", "time")
     with monitor():
         times = {}
         for parts in (2, 10):
