@@ -41,8 +41,7 @@ class CalibrationDetector:
         if summary.outcomes is None:
             return None
         cells = Cells(summary.outcomes.histogram)
-        typical_weight = cells.squared_weight.sum() / cells.total
-        if cells.by_outcome.sum(0).min() < _LEAST_OF_EACH_OUTCOME * typical_weight:
+        if cells.by_outcome.sum(0).min() < _LEAST_OF_EACH_OUTCOME * cells.typical_weight:
             return None
         intercept, slope = fit_shift(cells).value, 1.0
         with suppress(Undefined):
@@ -54,7 +53,7 @@ class CalibrationDetector:
         low, high = cells.quantiles([0.005, 0.995])
         detector = cls(intercept, slope, centre, (float(low), float(high)))
         sums, design_effect = detector._sums(cells)
-        correlation = correlation_in(summary.outcomes.totals, design_effect / typical_weight)
+        correlation = correlation_in(summary.outcomes.totals, design_effect / cells.typical_weight)
         information = tuple((sums[2:5] / design_effect).tolist())
         return replace(detector, information=information, correlation=correlation)
 

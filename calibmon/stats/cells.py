@@ -76,6 +76,11 @@ class Cells:
     def squared_weight(self) -> Array:
         return self._squared_weights.sum(1)
 
+    @cached_property
+    def typical_weight(self) -> float:
+        """The weight of one effective row; 1 without weights."""
+        return float(self.squared_weight.sum() / self.total)
+
     def residuals(self, expected: Array, features: Array) -> Array:
         """The influence (outcome - expected) x features."""
         return (OUTCOMES - expected[:, None])[:, :, None] * features[:, None, :]
@@ -94,8 +99,7 @@ class Cells:
         """
         units = self.unit_totals(influence) if unit_totals is None else unit_totals
         as_if_independent = np.einsum("co,cop->p", self.by_outcome, influence**2)
-        typical_weight = self.squared_weight.sum() / self.total
-        return ratio((units**2).sum(0), as_if_independent, empty=typical_weight)
+        return ratio((units**2).sum(0), as_if_independent, empty=self.typical_weight)
 
     def quantiles(self, shares: Array | list[float]) -> Array:
         """Of the log-odds."""

@@ -93,8 +93,7 @@ def noise_floor(bins: Bins, cells: Cells) -> float:
 
 def _bin_design_effects(bins: Bins, cells: Cells, membership: Array) -> Array:
     # Half an event keeps the residuals of a bin with one outcome from vanishing.
-    typical_weight = cells.squared_weight.sum() / cells.total
-    rates = (bins.observed() + typical_weight / 2) / (bins.weight() + typical_weight)
+    rates = (bins.observed() + cells.typical_weight / 2) / (bins.weight() + cells.typical_weight)
     return cells.design_effect(cells.residuals(membership @ rates, membership))
 
 

@@ -27,8 +27,10 @@ def spline_basis(cells: Cells, log_odds: Array) -> Array:
 def smooth_curve(cells: Cells) -> pd.DataFrame | None:
     """Observed against predicted probability with a pointwise band, given enough rows."""
     features = spline_basis(cells, cells.nodes[0])
-    typical_weight = cells.squared_weight.sum() / cells.total
-    if not features.size or cells.by_outcome.sum(0).min() < _LEAST_OF_EACH_OUTCOME * typical_weight:
+    if (
+        not features.size
+        or cells.by_outcome.sum(0).min() < _LEAST_OF_EACH_OUTCOME * cells.typical_weight
+    ):
         return None
     try:
         coefficients = maximise_likelihood(cells, features)
