@@ -5,14 +5,13 @@ ARG TORCH_BUILD=cpu
 ARG TORCH_VERSION=2.13.0
 
 ENV MLFLOW_DISABLE_TELEMETRY=true \
-    PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1
 
-RUN pip install --no-cache-dir --index-url "https://download.pytorch.org/whl/${TORCH_BUILD}" \
-    "torch==${TORCH_VERSION}"
-
 COPY . /opt/calibmon
-RUN pip install --no-cache-dir --requirement /opt/calibmon/docker/requirements.txt /opt/calibmon \
+# uv knows where PyTorch publishes each build.
+RUN pip install --no-cache-dir uv==0.14.0 \
+    && uv pip install --system --no-cache --compile-bytecode --torch-backend "${TORCH_BUILD}" \
+        --requirements /opt/calibmon/docker/requirements.txt "torch==${TORCH_VERSION}" /opt/calibmon \
     && useradd --create-home --uid 10001 calibmon \
     && install --directory --owner calibmon /artifacts
 
