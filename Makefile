@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 export MLFLOW_DISABLE_TELEMETRY := true
 export MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR := false
 
-.PHONY: demo demo-flights test test-deployment lint bench bench-statistics bench-gpu
+.PHONY: demo demo-flights test test-lowest test-deployment lint bench bench-statistics bench-gpu
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -19,6 +19,16 @@ demo-flights: $(VENV)/.installed-examples
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/deployment
+
+# The same tests on the lower bounds in setup.cfg. On Linux that torch takes 5 GB of disk;
+# LOWEST_TORCH names another.
+test-lowest: LOWEST := $(abspath $(VENV))/lowest
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -nE '/^install_requires/,/^$$/ s/^ +([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg \
+		$(if $(LOWEST_TORCH),| sed 's/^torch=.*/$(LOWEST_TORCH)/') > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt --editable '.[test]' 'transformers<5'
+	$(LOWEST)/bin/pytest -n 2 --dist worksteal --ignore tests/deployment
 
 # Needs PostgreSQL, Java and Chromium; .ci/run installs them.
 test-deployment: $(VENV)/.installed-deployment

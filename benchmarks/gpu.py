@@ -69,15 +69,11 @@ def awaited(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
 
 
 def scoring(name: str, module: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
-    random = np.random.default_rng(0)
-    rows, labels = (
-        random.standard_normal(shape, dtype=np.float32),
-        random.integers(10, size=shape[0]),
-    )
+    resident = torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(0))
+    rows, labels = resident.cpu().numpy(), np.random.default_rng(0).integers(10, size=shape[0])
     runner = ChunkedRunner(Network(module.eval().to(device)), device)
     runner(rows[:2])
     host = torch.from_numpy(rows).pin_memory() if device.type == "cuda" else torch.from_numpy(rows)
-    resident = host.to(device)
 
     @torch.no_grad()
     def bare() -> torch.Tensor:
@@ -162,7 +158,7 @@ def main() -> None:
         nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)
     )
     scoring("MLP", mlp, (2_000_000 if full else 20_000, 784), device)
-    scoring("ResNet-50", resnet50(), (20_000 if full else 64, 3, 224, 224), device)
+    scoring("ResNet-50", resnet50(), (10_000 if full else 64, 3, 224, 224), device)
     statistics(1_000_000 if full else 50_000, 1_000, device)
 
 

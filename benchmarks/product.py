@@ -13,7 +13,9 @@ from calibmon.scoring.scorer import ModelScorer
 from calibmon.serving.loading import load_pyfunc
 from calibmon.settings import Settings
 from calibmon.stats.report import Report
-from calibmon.workflows.assessing import make_basis, measure_batch, score
+from calibmon.workflows.assessing import measure_batch
+from calibmon.workflows.reference import make_basis
+from calibmon.workflows.scored import score
 
 
 class Watcher:

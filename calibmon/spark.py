@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from calibmon.store.failures import failures_explained
 from calibmon.store.formats import Result
-from calibmon.store.tracking import failures_explained
 from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.on_spark import watch_frame
 

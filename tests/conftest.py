@@ -79,9 +79,8 @@ def monitor(logged):
     """A monitor of an overconfident model, chosen by calibmon.toml in the working folder."""
     loans(3000, seed=1).to_csv("reference.csv", index=False)
     made = cli(
-        "init --model models:/loans/1 --reference reference.csv --target outcome --positive "
-        "default "
-        "--id loan --plots none --evidently never"
+        "init --model models:/loans/1 --reference reference.csv --target outcome "
+        "--positive default --id loan --plots none --evidently never"
     )
     assert made.status == 0, made.errors
     return made.one

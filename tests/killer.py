@@ -13,7 +13,8 @@ from mlflow import MlflowClient
 
 import calibmon.cli.watching
 import calibmon.workflows.init
-import calibmon.workflows.labels  # noqa: F401
+import calibmon.workflows.labels
+import calibmon.workflows.promotion  # noqa: F401
 from calibmon.cli.main import cli
 
 WRITES = [
@@ -25,6 +26,9 @@ WRITES = [
     "log_param",
     "set_terminated",
     "delete_run",
+    "set_model_version_tag",
+    "set_registered_model_alias",
+    "delete_registered_model_alias",
 ]
 
 

@@ -1,5 +1,6 @@
 """Data with a known truth, real models of it, and ways to call calibmon as users do."""
 
+import inspect
 import json
 import os
 import shlex
@@ -15,6 +16,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import psutil
+import pytest
 import requests
 from click.testing import CliRunner
 from scipy.special import expit
@@ -29,6 +31,10 @@ from calibmon.cli.main import cli as commands
 ROOT = Path(__file__).parents[1]
 PROGRAMS = Path(sys.executable).parent
 FEATURES = ["income", "age", "debt", "region", "branch"]
+needs_export = pytest.mark.skipif(
+    "pt2" not in str(inspect.signature(mlflow.pytorch.log_model)),
+    reason="this MLflow pickles networks",
+)
 
 
 def binary(random, rows, slope=1.0, intercept=0.0, mean=-1.0, spread=1.5):
@@ -218,3 +224,8 @@ def mlflow_server(folder, port):
         env=environment,
         cwd=folder,
     )
+
+
+def takes(function, **options):
+    """Those of `options` that this MLflow's `function` knows."""
+    return {k: v for k, v in options.items() if k in inspect.signature(function).parameters}

@@ -217,7 +217,7 @@ def test_the_installed_program_on_mlflows_default_store(tmp_path, lender):
         "ok",
         "Next: calibmon watch --batch FILE\n",
     )
-    assert (tmp_path / "mlflow.db").exists()
+    assert finish(start("status", cwd=tmp_path, env=environment)).status == 0
 
 
 def test_help_is_light_and_has_examples():

@@ -43,6 +43,21 @@ def files(lender, tmp_path):
         frame.assign(p=lender.risk(frame)).to_csv(tmp_path / name, index=False)
 
 
+@pytest.fixture
+def kill(client):
+    """Runs a command, and tells whether it made enough writes to be killed."""
+    program = [sys.executable, ROOT / "tests/killer.py"]
+    with subprocess.Popen(
+        program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as killer:
+
+        def run(writes, command):
+            print(writes, command, file=killer.stdin, flush=True)
+            return int(killer.stdout.readline()) == -signal.SIGKILL
+
+        yield run
+
+
 def history(client, name):
     """All that a user could see of a monitor, less its ids and times."""
     status = cli(f"status --monitor {name}").one
@@ -74,7 +89,7 @@ def test_a_batch_is_known_by_its_content(client, monitor):
 
 
 @pytest.mark.parametrize("command", ["init", "watch", "labels"])
-def test_a_kill_after_any_write_is_made_good(client, files, command):
+def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
     frame = loans(900, seed=4, shift=1)
     frame.to_csv("labels.csv", index=False)
     Path("unlabelled.csv").write_text(
@@ -92,27 +107,51 @@ def test_a_kill_after_any_write_is_made_good(client, files, command):
     for step in steps:
         cli(step.replace("NAME", "calm"))
     undisturbed = history(client, "calm")
-    with subprocess.Popen(
-        [sys.executable, ROOT / "tests/killer.py"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as killer:
-        for writes in range(1, 100):
-            *earlier, last = (step.replace("NAME", f"hurt{writes}") for step in steps)
-            for step in earlier:
-                cli(step)
-            print(writes, last, file=killer.stdin, flush=True)
-            was_killed = int(killer.stdout.readline()) == -signal.SIGKILL
-            assert cli(last).status in (0, 3)
-            assert history(client, f"hurt{writes}") == undisturbed, f"killed after write {writes}"
-            if not was_killed:
-                break
+    for writes in range(1, 100):
+        *earlier, last = (step.replace("NAME", f"hurt{writes}") for step in steps)
+        for step in earlier:
+            cli(step)
+        was_killed = kill(writes, last)
+        assert cli(last).status in (0, 3)
+        assert history(client, f"hurt{writes}") == undisturbed, f"killed after write {writes}"
+        if not was_killed:
+            break
     assert 8 < writes < 99
 
 
-def test_racing_processes_on_a_new_store_lose_and_double_nothing(use_store, files, tmp_path):
-    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/new.db"}
+def test_a_kill_after_any_write_of_promote_or_rollback_is_made_good(client, monitor, kill):
+    # With an earlier promotion in place, a retry could undo one too many.
+    cli("recalibrate")
+    cli("promote")
+    watch(loans(3000, seed=2, shift=1))
+    assert cli("recalibrate --method intercept").one["version"] == "3"
+    for writes in range(1, 100):
+        was_killed = False
+        for command, kind, version in (
+            ("promote", "promotion", "3"),
+            ("rollback", "rollback", "2"),
+        ):
+            was_killed |= kill(writes, command)
+            if runs_of(client, "loans", kind)[-1].info.status != "FINISHED":
+                assert cli(command).status in (0, 4)  # refused, if the first got to its commit
+            champion = client.get_model_version_by_alias("loans", "champion").version
+            assert (str(champion), cli("status").one["model"]) == (
+                version,
+                f"models:/loans/{version}",
+            )
+        if not was_killed:
+            break
+    assert 8 < writes < 99
+    for kind, count in (("promotion", writes + 1), ("rollback", writes)):
+        assert [run.info.status for run in runs_of(client, "loans", kind)] == ["FINISHED"] * count
+
+
+@pytest.mark.parametrize("store", ["sqlite:///{}/new.db", "file://{}/mlruns"])
+def test_racing_processes_on_a_new_store_lose_and_double_nothing(
+    use_store, files, tmp_path, monkeypatch, store
+):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    environment = os.environ | {"MLFLOW_TRACKING_URI": store.format(tmp_path)}
     made = [
         finish(process)
         for process in [start(f"{SAVED} --name raced --json", env=environment) for _ in range(2)]

@@ -156,7 +156,7 @@ WRITERS = {
     "rows.jsonl": lambda path: CLEAN.to_json(path, orient="records", lines=True, date_format="iso"),
     "rows.xlsx": workbook,
     "rows.npz": lambda path: np.savez(
-        path, **{n: c.to_numpy(str if c.dtype == "str" else None) for n, c in CLEAN.items()}
+        path, **{n: c.to_numpy(str if c.dtype.kind == "O" else None) for n, c in CLEAN.items()}
     ),
 }
 

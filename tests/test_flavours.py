@@ -3,6 +3,7 @@
 import re
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -22,7 +23,7 @@ from sklearn.svm import LinearSVC
 from torch import nn
 
 import calibmon
-from support import cli, evaluate, log_sklearn
+from support import cli, evaluate, log_sklearn, needs_export, takes
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.normal(size=(4, 3)).astype(np.float32)
@@ -33,6 +34,7 @@ TWO = (THREE == 0).astype(int)
 ROWS = pd.DataFrame(RANDOM.normal(size=(1200, 4)), columns=TRAINING.columns)
 ARRAY = ROWS.to_numpy(np.float32)
 FAST = {"name": "model", "registered_model_name": "m", "pip_requirements": ["mlflow"]}
+PICKLED = takes(mlflow.pytorch.log_model, serialization_format="pickle")
 
 
 @dataclass
@@ -66,9 +68,8 @@ def with_colour(frame):
 @case
 def sklearn_forest():
     model = RandomForestClassifier(30, random_state=0).fit(TRAINING, NAMES[THREE])
-    mlflow.sklearn.log_model(
-        model, skops_trusted_types=["sklearn.tree._tree.Tree"], input_example=TRAINING[:2], **FAST
-    )
+    trusted = takes(mlflow.sklearn.log_model, skops_trusted_types=["sklearn.tree._tree.Tree"])
+    mlflow.sklearn.log_model(model, input_example=TRAINING[:2], **trusted, **FAST)
     return Case(ROWS, model.predict_proba(ROWS), NAMES)
 
 
@@ -153,7 +154,8 @@ def lightgbm_classifier():
         with_colour(frame).astype({"colour": "category"}) for frame in (TRAINING, ROWS)
     )
     model = lightgbm.LGBMClassifier(n_estimators=20, verbose=-1).fit(training, NAMES[THREE])
-    mlflow.lightgbm.log_model(model, serialization_format="cloudpickle", **FAST)
+    pickled = takes(mlflow.lightgbm.log_model, serialization_format="cloudpickle")
+    mlflow.lightgbm.log_model(model, **pickled, **FAST)
     return Case(rows, model.predict_proba(rows), NAMES)
 
 
@@ -221,7 +223,7 @@ def torch_exported_for_one_row():
 
 @case
 def torch_pickled_in_training_mode():
-    mlflow.pytorch.log_model((module := network(1)).train(), serialization_format="pickle", **FAST)
+    mlflow.pytorch.log_model((module := network(1)).train(), **PICKLED, **FAST)
     return Case(
         ROWS,
         both(expit(forward(module.eval()))),
@@ -231,9 +233,7 @@ def torch_pickled_in_training_mode():
 
 @case
 def torch_log_probabilities():
-    mlflow.pytorch.log_model(
-        module := network(2, nn.LogSoftmax(1)), serialization_format="pickle", **FAST
-    )
+    mlflow.pytorch.log_model(module := network(2, nn.LogSoftmax(1)), **PICKLED, **FAST)
     return Case(
         ROWS,
         from_logits(forward(module)),
@@ -313,10 +313,10 @@ def transformer_case(pipeline, rows, inputs):
         layer.weight *= 2.5 / torch.cat(seen).std(0)[:, None]
         layer.bias -= 2.5 * torch.cat(seen).mean(0) / torch.cat(seen).std(0)
     mlflow.transformers.log_model(pipeline, **FAST)
-    answers = pipeline(inputs, top_k=3, batch_size=32)
+    answers = pipeline(inputs, top_k=3, batch_size=32, function_to_apply="none")
     return Case(
         rows,
-        np.array(
+        from_logits(
             [[{e["label"]: e["score"] for e in each}[name] for name in NAMES] for each in answers]
         ),
         NAMES,
@@ -346,7 +346,8 @@ def transformers_text():
         "[MASK]",
         *sorted(set(" ".join(rows["text"]).split())),
     ]
-    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    Path("vocab.txt").write_text("\n".join(words))
+    tokenizer = transformers.BertTokenizer("vocab.txt")
     torch.manual_seed(0)
     model = transformers.BertForSequenceClassification(
         transformers.BertConfig(vocab_size=len(words), **TINY)
@@ -373,7 +374,9 @@ def transformers_images():
     model = transformers.ViTForImageClassification(
         transformers.ViTConfig(image_size=8, patch_size=4, **TINY)
     ).eval()
-    processor = transformers.ViTImageProcessorPil(size={"height": 8, "width": 8})
+    # From Transformers 5 on, the plain name needs torchvision.
+    kind = getattr(transformers, "ViTImageProcessorPil", None) or transformers.ViTImageProcessor
+    processor = kind(size={"height": 8, "width": 8})
     pipeline = transformers.pipeline(
         "image-classification", model, image_processor=processor, device="cpu"
     )
@@ -567,9 +570,10 @@ def test_a_networks_logits_between_0_and_1_are_logits(client, outputs):
             "top label and its confidence",
         ),
         (lambda: log_sklearn(LinearRegression().fit(TRAINING, TWO), None, "m"), "not a classifier"),
-        (
+        pytest.param(
             lambda: mlflow.pytorch.log_model(network(3).train(), input_example=ARRAY[:3], **FAST),
             "training mode",
+            marks=needs_export,
         ),
     ],
 )

@@ -74,7 +74,7 @@ def test_multiclass_metrics(random):
     line = sm.Logit(right, sm.add_constant(logit(confidence))).fit(disp=0)
     expected = {
         "temperature": best_temperature(labels, logits),
-        "brier": sk.brier_score_loss(labels, p),
+        "brier": sum(sk.brier_score_loss(labels == k, p[:, k]) for k in range(5)),
         "log_loss": sk.log_loss(labels, p),
         "auroc": sk.roc_auc_score(labels, p, multi_class="ovr"),
         "ece": plain_ece(right, confidence),

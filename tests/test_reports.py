@@ -4,7 +4,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 
+import calibmon
+from calibmon.reports.reliability import on_log_odds
 from support import binary, cli, loans, watch
 
 RANDOM = np.random.default_rng(0)
@@ -57,11 +60,12 @@ def test_users_text_stays_text(client):
     assert "\x1b" not in cli("watch --batch rows.csv", as_json=False).output
 
 
-@pytest.mark.parametrize("file", ["baseline.json", "event.json"])
-def test_a_newer_format_is_refused(client, monitor, file):
-    stored = Path(
-        client.get_run(monitor["run_id"]).info.artifact_uri.removeprefix("file://"), "data", file
-    )
-    stored.write_text(stored.read_text().replace('"format_version": 1', '"format_version": 2'))
-    refused = cli("status")
-    assert refused.status == 2 and "Upgrade calibmon" in refused.errors
+def test_a_bin_beyond_the_log_odds_axes_is_not_drawn_as_if_on_them():
+    labels, p = EXTREME["saturated"]
+    report = calibmon.assess(labels, probabilities=p)
+    (axes,) = on_log_odds(report).axes
+    dots, *arrows = (container.lines[0].get_xdata() for container in axes.containers)
+    true = logit(report.curves.equal_mass["predicted"].to_numpy())
+    fits = (true > axes.get_xlim()[0]) & (true < axes.get_xlim()[1])
+    assert 0 < len(dots) < len(true) == len(dots) + sum(map(len, arrows))
+    assert list(dots) == pytest.approx(true[fits])

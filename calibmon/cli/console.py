@@ -61,13 +61,7 @@ class Console:
 def report_error(error: CalibmonError) -> int:
     text = " ".join(without_credentials(str(error)).split())
     click.echo("Error: " + "".join(c if c.isprintable() else "?" for c in text), err=True)
-    return (
-        TEMPORARY
-        if isinstance(error, TrackingUnavailable)
-        else REFUSED
-        if isinstance(error, Refused)
-        else BAD_INPUT
-    )
+    return {TrackingUnavailable: TEMPORARY, Refused: REFUSED}.get(type(error), BAD_INPUT)
 
 
 def report_fault() -> int:
@@ -92,7 +86,7 @@ def command_body(body: Callable[..., int]) -> Callable[..., None]:
         console = Console(as_json, sys.stdout)
         try:
             given = gather(options)
-            from calibmon.store.tracking import failures_explained
+            from calibmon.store.failures import failures_explained
 
             # Models and libraries print and warn as they please; standard output is for results.
             with redirect_stdout(sys.stderr), warnings.catch_warnings(), failures_explained():

@@ -1,6 +1,7 @@
 """The commands."""
 
 import gc
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -255,6 +256,7 @@ def main() -> None:
     # Importing torch and MLflow makes millions of objects and no garbage. Searching them, during
     # the imports and again at exit, would take a third of a small job's time.
     gc.disable()
+    logging.disable(logging.INFO)  # MLflow and Alembic narrate what they do
     try:
         cli()
     finally:

@@ -19,11 +19,12 @@ from calibmon.cli.console import (
 from calibmon.errors import CalibmonError, TrackingUnavailable
 from calibmon.inputs.sources import Source, batches_in
 from calibmon.reports.document import printable
-from calibmon.store.tracking import failures_explained
+from calibmon.store.failures import failures_explained
 from calibmon.workflows.inbox import Inbox
+from calibmon.workflows.look import OneLook
 from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.on_spark import spark_session, watch_path
-from calibmon.workflows.watch import OneLook, Watched, watch
+from calibmon.workflows.watch import Watched, watch
 
 Watch = Callable[[str], Iterator[Watched]]  # from a batch's path or URI
 

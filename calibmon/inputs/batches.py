@@ -186,9 +186,8 @@ class BatchReader:
             self._cells.fail(
                 cells, lost, "is an id that lost digits as a number. Save ids as text."
             )
-        if (
-            fact != "label" and text.str.endswith(".0").any()
-        ):  # as pandas writes integers beside gaps
+        # pandas writes integers that way in a column that has gaps.
+        if fact != "label" and text.str.endswith(".0").any():
             text = text.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
         return cluster_keys(text, locate) if fact == "cluster" else text
 

@@ -14,7 +14,7 @@ from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
 from calibmon.errors import CalibmonError
-from calibmon.inputs.table import Table
+from calibmon.inputs.table import TEXT, Table
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import MISSING_SPELLINGS, spelling_key
@@ -38,14 +38,12 @@ def _proof_of(mark: str, other: str) -> str:
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Text as written; 7.0 in a column that has gaps was 7."""
-    if isinstance(cells.dtype, pd.StringDtype):
-        return cells
+    if types.infer_dtype(cells) == "string" or types.is_integer_dtype(cells):
+        return cells.astype(TEXT)
     if cells.dtype == object:
-        return cells.map(_text, na_action="ignore").astype(str)
-    if types.is_integer_dtype(cells):
-        return cells.astype(str)
+        return cells.map(_text, na_action="ignore").astype(TEXT)
     codes, distinct = pd.factorize(cells)
-    spelled = pd.array([_text(value) for value in distinct], dtype="str")
+    spelled = pd.array([_text(value) for value in distinct], dtype=TEXT)
     return pd.Series(spelled.take(codes, allow_fill=True), index=cells.index, name=cells.name)
 
 

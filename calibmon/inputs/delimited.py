@@ -16,6 +16,7 @@ import pyarrow.csv
 
 from calibmon.errors import CalibmonError
 from calibmon.inputs.table import (
+    ARROW_TEXT,
     HEADER_SEARCH_ROWS,
     Name,
     Table,
@@ -88,7 +89,7 @@ def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -
         try:
             with open_bytes(path) as file:
                 for block in pa.csv.open_csv(file, read, parse, as_text):
-                    frame = block.to_pandas().set_axis(names, axis=1)
+                    frame = block.to_pandas(types_mapper=ARROW_TEXT.get).set_axis(names, axis=1)
                     numbers = ragged.numbers(lines_above + done, len(frame))
                     done += len(frame)
                     yield without_empty_rows(frame.set_axis(numbers + rows_above - lines_above))

@@ -15,12 +15,14 @@ from calibmon.inputs.cells import CellReader, as_text, trimmed
 from calibmon.inputs.columns import Column, Expectation, Kind
 from calibmon.inputs.formats import tensor_column
 from calibmon.inputs.images import read_images
-from calibmon.inputs.table import Table
+from calibmon.inputs.table import TEXT, Table
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import MISSING_SPELLINGS, Spellings, spelling_key
 
 _MOST_CATEGORIES = 2_000
+# A model expects text as this pandas' own readers give it: objects before pandas 3.
+_USUAL_TEXT = pd.Series([""]).dtype
 
 
 class FeatureReader:
@@ -88,7 +90,8 @@ class FeatureReader:
                 truths = cells.to_numpy(float) if cells.dtype == bool else self._cells.truths(cells)
                 return truths if np.isnan(truths).any() else truths.astype(bool)
             case "text":
-                return self._text(column, cells)
+                text = self._text(column, cells)
+                return text.astype(_USUAL_TEXT) if text.dtype == TEXT else text
             case "date":
                 return cells if types.is_datetime64_any_dtype(cells) else self._cells.dates(cells)
             case "tensor":

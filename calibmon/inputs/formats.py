@@ -18,6 +18,7 @@ import pyarrow.parquet
 from calibmon.errors import CalibmonError, listing, nearest
 from calibmon.inputs.delimited import encoding_of, open_bytes
 from calibmon.inputs.table import (
+    ARROW_TEXT,
     CHUNK_VALUES,
     HEADER_SEARCH_ROWS,
     Name,
@@ -93,7 +94,7 @@ def open_parquet(path: Path) -> Table:
 
 
 def arrow_frame(block: pa.RecordBatch) -> pd.DataFrame:
-    frame = block.to_pandas(ignore_metadata=True, date_as_object=False)
+    frame = block.to_pandas(ignore_metadata=True, date_as_object=False, types_mapper=ARROW_TEXT.get)
     for name, column in zip(block.schema.names, block.columns, strict=True):
         if column.null_count and column.type in _EXACT_INTEGERS:  # a float would round long ids
             frame[name] = column.to_pandas(types_mapper=_EXACT_INTEGERS.get)

@@ -66,10 +66,6 @@ def _pixels(image: Image.Image, column: Column, settings: Settings) -> Array:
             raise CalibmonError(f"Give `image_mean` and `image_std` one value, or {channels}.")
         scaled = (values / 255 - (settings.image_mean or 0)) / (settings.image_std or 1)
         values = scaled.astype(column.dtype or "float32")
-    return (
-        values.transpose(2, 0, 1)
-        if channels_first
-        else values[:, :, 0]
-        if len(shape) == 2
-        else values
-    )
+    if channels_first:
+        return values.transpose(2, 0, 1)
+    return values[:, :, 0] if len(shape) == 2 else values

@@ -19,14 +19,15 @@ from python_calamine import CalamineError
 from calibmon.errors import CalibmonError, nearest
 from calibmon.inputs import formats
 from calibmon.inputs.delimited import open_delimited
-from calibmon.inputs.table import Name, Table
+from calibmon.inputs.table import TEXT, Name, Table
 from calibmon.settings import Settings
 
 _DELIMITED = {".csv", ".tsv", ".txt", ".tab"}
 _JSON_LINES = {".jsonl", ".ndjson"}
 _PARQUET = {".parquet", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
-_ENDINGS = _DELIMITED | _JSON_LINES | _PARQUET | _WORKBOOKS | {".npz"}
+TEXT_ENDINGS = _DELIMITED | _JSON_LINES
+_ENDINGS = TEXT_ENDINGS | _PARQUET | _WORKBOOKS | {".npz"}
 _DAMAGE = (pa.ArrowException, CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError)
 
 
@@ -167,7 +168,7 @@ def frame_digest(frame: pd.DataFrame) -> str:
                 digest.update(np.asarray(cell).tobytes())
         else:
             digest.update(
-                pd.util.hash_pandas_object(column.astype(str), index=False).to_numpy().data
+                pd.util.hash_pandas_object(column.astype(TEXT), index=False).to_numpy().data
             )
     return digest.hexdigest()
 

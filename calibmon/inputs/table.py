@@ -7,12 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from calibmon.errors import CalibmonError
 from calibmon.limits import MAX_COLUMNS
 
 Name = str | int
+
+# What pandas 3 calls `str`. In pandas 2 that name means objects, and turns a gap into "nan".
+TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+ARROW_TEXT = {pa.string(): TEXT, pa.large_string(): TEXT}
 
 CHUNK_VALUES = 2**21
 HEADER_SEARCH_ROWS = 50
@@ -77,7 +83,7 @@ def without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
     for is_header in (False, True):
         suspects = frame
         for position, name in enumerate(frame.columns):
-            cells = suspects.iloc[:, position].astype(str).fillna("").str.strip()
+            cells = suspects.iloc[:, position].astype(TEXT).fillna("").str.strip()
             hits = cells == (name if is_header else "")
             if not hits.any():
                 break

@@ -79,8 +79,8 @@ def novelty(report: Report) -> Figure:
     )
     axes.set_yticks(range(5), ["1", "0.1", "0.01", "0.001", "0.0001"])
     title = (
-        f"{metrics['ood_share']:.1%} of rows are unlike the "
-        f"reference\n{metrics['ood_confident_share']:.1%} are flagged and confident (framed)"
+        f"{metrics['ood_share']:.1%} of rows are unlike the reference\n"
+        f"{metrics['ood_confident_share']:.1%} are flagged and confident (framed)"
     )
     axes.set(xlim=(left, 1), xlabel="Confidence", ylabel="Novelty p-value", title=title)
     return figure

@@ -65,10 +65,7 @@ def as_terminal_text(document: Document) -> str:
     lines += map(wrapped, document.verdict)
     lines += [f"  {printable(line)}" for line in document.numbers]
     for title, table in document.tables.items():
-        rows = [
-            list(map(printable, row))
-            for row in table_text(table, 5 if "worst" in title else _SHOWN_ROWS)
-        ]
+        rows = [list(map(printable, row)) for row in table_text(table)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines.append(f"  {printable(title)}:")
         lines += ["    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

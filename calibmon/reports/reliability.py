@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from calibmon.stats.report import Report
 
 _TICKS = np.array([1e-6, 1e-5, 1e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.25])
 _TICKS = np.concatenate([_TICKS, [0.5], 1 - _TICKS[::-1]])
+_POINT = ["predicted", "observed", "low", "high"]
 
 
 def reliability(report: Report) -> Figure:
@@ -68,26 +70,29 @@ def on_log_odds(report: Report) -> Figure:
     """Bins of equal size on axes that spread out the scores near 0 and 1."""
     assert report.curves is not None
     table = report.curves.equal_mass
-    known = table[["predicted", "observed", "low", "high"]].to_numpy().ravel()
-    known = logit(
-        np.append(
-            known[(known > 1e-6) & (known < 1 - 1e-6)], table["predicted"].clip(1e-6, 1 - 1e-6)
-        )
-    )
+    shown = table[_POINT].to_numpy().T
+    inside = shown[(shown > _TICKS[0]) & (shown < _TICKS[-1])]
+    known = logit(np.append(inside, shown[0].clip(_TICKS[0], _TICKS[-1])))
     ends = (known.min() - 0.4, known.max() + 0.4)
 
     def place(probability: Array) -> Array:
         return logit(np.clip(probability, 1e-9, 1 - 1e-9))
 
     figure = Figure(figsize=(4.8, 4.8))
-    axes = figure.add_axes((0.16, 0.1, 0.8, 0.79))
+    axes = figure.add_axes((0.19, 0.1, 0.74, 0.79))
     axes.plot(ends, ends, color="black", linewidth=0.8, linestyle="--", label="Calibrated")
-    predicted, observed, low, high = (
-        place(table[name]).clip(*ends) for name in ("predicted", "observed", "low", "high")
-    )
-    _draw_points(
-        axes, predicted, observed, low, high, f"{len(table)} bins of equal size, 95% intervals"
-    )
+    true = place(shown)
+    drawn = true.clip(*ends)
+    beyond = np.sign(true - drawn)[:2]
+    within = ~beyond.any(0)
+    label = f"{len(table)} bins of equal size, 95% intervals"
+    _draw_points(axes, drawn[:, within], label)
+    for index, direction in enumerate(np.unique(beyond[:, ~within], axis=1).T):
+        # A triangle points up unless it is turned.
+        arrow = (3, 0, math.degrees(math.atan2(direction[1], direction[0])) - 90)
+        points = drawn[:, (direction == beyond.T).all(1)]
+        label = "_" if index else "Bins that lie beyond the axes"
+        _draw_points(axes, points, label, marker=arrow, markersize=7, markerfacecolor="white")
     _draw_curves(axes, report, place)
     ticks = _TICKS[(logit(_TICKS) > ends[0]) & (logit(_TICKS) < ends[1])]
     ticks = (
@@ -136,25 +141,15 @@ def _draw_bins(axes: Axes, table: pd.DataFrame) -> None:
         table["from"], gap, table["to"] - table["from"], table["predicted"],
         align="edge", color=ORANGE, alpha=0.25, linewidth=0, label="Gap",
     )  # fmt: skip
-    predicted, observed, low, high = table[["predicted", "observed", "low", "high"]].to_numpy().T
-    _draw_points(axes, predicted, observed, low, high, "Bins, 95% intervals")
+    _draw_points(axes, table[_POINT].to_numpy().T, "Bins, 95% intervals")
 
 
-def _draw_points(
-    axes: Axes, predicted: Array, observed: Array, low: Array, high: Array, label: str
-) -> None:
+def _draw_points(axes: Axes, points: Array, label: str, **look: Any) -> None:
+    predicted, observed, low, high = points
     errors = np.nan_to_num([observed - low, high - observed]).clip(0)
+    look = {"marker": "o", "markersize": 3.5, "color": BLUE, "linestyle": "none", **look}
     axes.errorbar(
-        predicted,
-        observed,
-        errors,
-        fmt="o",
-        color=BLUE,
-        markersize=3.5,
-        linewidth=1,
-        zorder=3,
-        clip_on=False,
-        label=label,
+        predicted, observed, errors, elinewidth=1, zorder=3, clip_on=False, label=label, **look
     )
 
 
@@ -210,10 +205,6 @@ def _headline(title: str, report: Report) -> str:
 
 
 def _count(rows: float) -> str:
-    return (
-        f"{rows:.0f}"
-        if rows < 1e4
-        else f"{rows / 1e3:.0f}k"
-        if rows < 1e6
-        else f"{rows / 1e6:.1f}M"
-    )
+    if rows < 1e4:
+        return f"{rows:.0f}"
+    return f"{rows / 1e3:.0f}k" if rows < 1e6 else f"{rows / 1e6:.1f}M"

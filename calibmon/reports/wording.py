@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from calibmon.alarms.watchman import Alarm
 from calibmon.reports.document import Document, cell_text
 from calibmon.stats.report import Reference, Report
 
@@ -28,33 +29,27 @@ def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") ->
     return text
 
 
-def describe(finding: Finding, alarms: list[str]) -> Document:
+def describe(finding: Finding, alarms: tuple[Alarm, ...]) -> Document:
     report, metrics = finding.report, finding.report.metrics
     rows, labelled = metrics["rows"], metrics["labelled_rows"]
-    coverage = (
-        "all labelled"
-        if labelled == rows
-        else f"{labelled:,} labelled"
-        if labelled
-        else "no labels"
-    )
+    coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
     classes = (
         f"positive class {report.scale.event!r}"
         if report.scale.binary
         else f"{len(report.scale.classes)} classes"
     )
-    diagnosis = report.diagnosis
-    if diagnosis is not None and any("calibmon recalibrate" in alarm for alarm in alarms):
+    diagnosis, kinds = report.diagnosis, {alarm.kind for alarm in alarms}
+    if diagnosis is not None and "calibration" in kinds:
         diagnosis = replace(diagnosis, method=None)  # the alarm's advice rests on more batches
     verdict = [str(diagnosis) if diagnosis else "Calibration is measured once there are labels."]
     if finding.reference is not None and not alarms:
         verdict.insert(0, "No alarm.")
     return Document(
         title=f"{finding.name}: {rows:,} rows, {coverage}; {classes}",
-        alarms=alarms,
+        alarms=[alarm.message for alarm in alarms],
         verdict=verdict,
         numbers=_numbers(report, finding.reference),
-        tables=_tables(finding, shows_strange=any("unlike" in alarm for alarm in alarms)),
+        tables=_tables(finding, shows_strange="ood" in kinds),
         notes=finding.notes + _reasons(report),
         details=_details(finding),
     )

@@ -108,7 +108,7 @@ def _harvest_batch(
     profile, reading, where = job.profile, job.reading, reader.table.locate("{}")
     scored = scorer.score(batch, hidden=job.builds_profile or bool(profile and profile.hidden))
     scores = as_score_matrix(to_tensor(scored.scores))
-    table = record_table(batch.facts, scored.scores, None)
+    table = record_table(batch.facts, scored.scores)
     check_scores(scores, reading.scale.output if reading else "logits", locator(table, where))
     survey = views = strange = None
     if reading is None:

@@ -15,6 +15,7 @@ from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader
 from calibmon.inputs.columns import Expectation
 from calibmon.inputs.sources import Source
+from calibmon.inputs.table import TEXT
 from calibmon.scoring.reading import Reading
 from calibmon.scoring.records import (
     read_tables,
@@ -59,9 +60,6 @@ class LateLabels:
     def _ordered(self) -> list[tuple[int, str]]:
         return sorted((len(each), each) for each in self.ids.tolist())
 
-    def joiner(self, fill_only: bool, deadline: int | None) -> "Joiner":
-        return Joiner(self, fill_only, deadline)
-
 
 def read_late_labels(source: Source, settings: Settings, reading: Reading) -> LateLabels:
     scale, lists_positives = reading.scale, settings.negative_after is not None
@@ -75,7 +73,7 @@ def read_late_labels(source: Source, settings: Settings, reading: Reading) -> La
     reader = BatchReader(
         table, Expectation(columns=()), only, optional=optional, may_be_empty=lists_positives
     )
-    empty = pd.DataFrame({"row": [], "id": pd.Series(dtype=str), "label": pd.Series(dtype=str)})
+    empty = pd.DataFrame({"row": [], "id": pd.Series(dtype=TEXT), "label": pd.Series(dtype=TEXT)})
     rows = pd.concat([batch.facts for batch in reader] or [empty], ignore_index=True)
     if "label" not in rows:
         if len(table.columns) > 1:  # one of the others may be the labels, under another name
@@ -83,7 +81,7 @@ def read_late_labels(source: Source, settings: Settings, reading: Reading) -> La
                 f"{source.name} has no column {settings.target!r}. Name its labels with --target "
                 "or, if every row is a positive, give a file with the ids alone."
             )
-        rows["label"] = pd.Series(scale.event, index=rows.index, dtype=str)
+        rows["label"] = pd.Series(scale.event, index=rows.index, dtype=TEXT)
 
     def locate(position: int) -> str:
         return table.locate(rows["row"].iloc[position])
@@ -148,7 +146,7 @@ class Joiner:
             text = (
                 table["label"]
                 .to_pandas()
-                .astype(str)
+                .astype(TEXT)
                 .mask(taken, self._labels.labels.reindex(found).array)
             )
             assumed = (old == UNLABELLED) & ~taken & self._is_due(table, watched)
@@ -183,9 +181,8 @@ class Joiner:
         if (differs := ~np.isclose(seen[found], scores, rtol=1e-3, atol=1e-4)).any():
             raise CalibmonError(
                 f"The id {self._labels.ids[found[np.argmax(differs)]]!r} belongs to several rows "
-                "with "
-                "different scores, so its label is ambiguous. Give --since DATE to look at recent "
-                "batches only, or use an id that names one prediction."
+                "with different scores, so its label is ambiguous. Give --since DATE to look at "
+                "recent batches only, or use an id that names one prediction."
             )
         self._known[found] = True
 

@@ -15,7 +15,7 @@ import torch
 
 from calibmon.inputs.batches import SLICE_PREFIX
 from calibmon.scoring.reading import Reading
-from calibmon.serving.novelty import NewerFormat
+from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.stats.arrays import Array, to_tensor
 from calibmon.stats.classes import Locate, encode_labels, factorize
 from calibmon.stats.corrected import corrected
@@ -23,20 +23,20 @@ from calibmon.stats.groups import as_groups
 from calibmon.stats.predictions import Predictions, Scale, Sum, add_up
 from calibmon.stats.validation import check_scores
 
-FORMAT_VERSION = 1
 _VERSION_KEY = b"calibmon_format_version"
 _CHUNK_VALUES = 2**22
 _CHUNK_ROWS = 2**18
 
 
-def record_table(facts: pd.DataFrame, scores: Array, novelty: Array | None) -> pa.Table:
+def record_table(facts: pd.DataFrame, scores: Array) -> pa.Table:
     table = pa.Table.from_pandas(facts, preserve_index=False).replace_schema_metadata()
     if "label" not in facts:
         table = table.append_column("label", pa.nulls(len(facts), pa.large_string()))
-    table = table.append_column(
-        "scores", pa.FixedSizeListArray.from_arrays(scores.ravel(), scores.shape[1])
-    )
-    return table if novelty is None else with_column(table, "novelty", novelty)
+    return table.append_column("scores", score_column(scores))
+
+
+def score_column(scores: Array) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(scores.ravel(), scores.shape[1])
 
 
 def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
@@ -69,8 +69,7 @@ def read_tables(path: Path, columns: list[str] | None = None) -> Iterator[pa.Tab
     for part in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
         with pa.parquet.ParquetFile(part, buffer_size=2**16, pre_buffer=False) as file:
             schema = file.schema_arrow
-            if (version := int(schema.metadata[_VERSION_KEY])) > FORMAT_VERSION:
-                raise NewerFormat(part.name, version)
+            check_version(part.name, int(schema.metadata[_VERSION_KEY]))
             width = schema.field("scores").type.list_size if "scores" in schema.names else 1
             for batch in file.iter_batches(
                 min(_CHUNK_ROWS, _CHUNK_VALUES // width), columns=columns, use_threads=False

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from calibmon.inputs.batches import Batch
 from calibmon.inputs.formats import tensor_column, values_per_row
-from calibmon.scoring.records import read_tables, scores_in, write_tables
+from calibmon.scoring.records import read_tables, score_column, scores_in, write_tables
 from calibmon.serving.views import View, holds_tensors
 from calibmon.stats.arrays import Array
 
@@ -31,11 +31,11 @@ class Sample:
         return cls(batch.features, scores, keys)._trimmed()
 
     def __add__(self, other: "Sample") -> "Sample":
-        features = pd.concat([self.features, other.features], ignore_index=True)
-        joined = (
-            np.concatenate(pair) for pair in ((self.scores, other.scores), (self.keys, other.keys))
-        )
-        return Sample(features, *joined)._trimmed()
+        return Sample(
+            pd.concat([self.features, other.features], ignore_index=True),
+            np.concatenate([self.scores, other.scores]),
+            np.concatenate([self.keys, other.keys]),
+        )._trimmed()
 
     def _trimmed(self) -> "Sample":
         width = values_per_row(self.features) + self.scores.shape[1]
@@ -47,9 +47,7 @@ class Sample:
 
     def save(self, path: Path) -> None:
         """Columns are stored by position, since their names need not be text."""
-        columns = {
-            "scores": pa.FixedSizeListArray.from_arrays(self.scores.ravel(), self.scores.shape[1])
-        }
+        columns = {"scores": score_column(self.scores)}
         for position, (_, cells) in enumerate(self.features.items()):
             stacked = np.stack(cells.to_numpy()) if holds_tensors(cells) else None
             is_tensor = stacked is not None and stacked.dtype.kind in "fiu"
@@ -89,19 +87,12 @@ class ViewSample:
         return cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
 
     def __add__(self, other: "ViewSample") -> "ViewSample":
-        first, second = self.view, other.view
-        view = View(
-            np.concatenate([first.numbers, second.numbers]),
-            pd.concat([first.texts, second.texts], ignore_index=True),
-            None
-            if first.hidden is None or second.hidden is None
-            else np.concatenate([first.hidden, second.hidden]),
-        )
-        scores, keys = (
+        return ViewSample(
+            self.view + other.view,
             np.concatenate([self.scores, other.scores]),
+            pd.concat([self.facts, other.facts]),
             np.concatenate([self.keys, other.keys]),
-        )
-        return ViewSample(view, scores, pd.concat([self.facts, other.facts]), keys)._trimmed()
+        )._trimmed()
 
     def _trimmed(self) -> "ViewSample":
         kept = _smallest(self.keys, PROFILE_ROWS)

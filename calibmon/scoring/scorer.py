@@ -44,17 +44,10 @@ class Scorer:
 
     def tolerance(self, scores: Array) -> float:
         """By how much a probability may differ between two runs: rounding depends on the batch."""
-        is_network = isinstance(self.flavour, PyTorch | Transformers)
-        module = (
-            getattr(self.flavour.raw, "model", self.flavour.raw)
-            if self.flavour and is_network
-            else None
-        )
-        if module is not None and any(
-            weights.element_size() < 4 for weights in module.parameters()
-        ):
-            return 0.05
-        return 1e-6 if scores.dtype == np.float64 and not is_network else 1e-3
+        if not isinstance(self.flavour, PyTorch | Transformers):
+            return 1e-6 if scores.dtype == np.float64 else 1e-3
+        module = self.flavour.raw if isinstance(self.flavour, PyTorch) else self.flavour.raw.model
+        return 0.05 if any(weights.element_size() < 4 for weights in module.parameters()) else 1e-3
 
 
 class ModelScorer(Scorer):

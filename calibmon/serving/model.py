@@ -12,10 +12,10 @@ from .correction import Correction
 from .flavours import flavour_of
 from .flavours.base import row_count
 from .loading import load_pyfunc
-from .novelty import FLAG_LEVEL, NewerFormat, Profile
+from .novelty import FLAG_LEVEL, Profile
+from .versions import FORMAT_VERSION, check_version
 from .views import view_of
 
-FORMAT_VERSION = 1
 BASE_FOLDER = "base"
 CORRECTION_FILE = "correction.json"
 PROFILE_FILE = "profile.npz"
@@ -30,8 +30,7 @@ def write_correction(folder: Path, correction: Correction, score_keys: Sequence[
 def read_correction(folder: Path) -> tuple[Correction, tuple[str, ...]]:
     """The correction, and the keys of the scores in the wrapped model's answer."""
     stored = json.loads((folder / CORRECTION_FILE).read_text(encoding="utf-8"))
-    if (version := stored.pop("format_version")) > FORMAT_VERSION:
-        raise NewerFormat(CORRECTION_FILE, version)
+    check_version(CORRECTION_FILE, stored.pop("format_version"))
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
     score_keys = fields.pop("score_keys")
     return Correction(**fields), score_keys

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from .correction import Array, log_softmax
+from .versions import FORMAT_VERSION, check_version
 from .views import View, fold
 
 FLAG_LEVEL = 0.01
-FORMAT_VERSION = 1
 
 # A score with a small weight decides only when it is extreme, and so dilutes the others less.
 WEIGHTS = {
@@ -167,8 +167,7 @@ class Profile:
     def load(cls, path: Path) -> "Profile":
         with np.load(path, allow_pickle=False) as archive:
             stored = dict(archive) | json.loads(archive["header"].tobytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise NewerFormat(path.name, stored["format_version"])
+        check_version(path.name, stored["format_version"])
 
         def part(name: str) -> dict[str, Any]:
             return {k.partition("/")[2]: v for k, v in stored.items() if k.startswith(f"{name}/")}
@@ -180,10 +179,6 @@ class Profile:
         return cls(
             stored["numeric"], stored["categorical"], marginals, inputs, hidden, part("held_out")
         )
-
-
-class NewerFormat(ValueError):
-    """Its arguments are a stored file's name and its format version."""
 
 
 def _p_value(held_out: Array, values: Array, own: bool) -> Array:

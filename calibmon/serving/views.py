@@ -22,6 +22,14 @@ class View:
         hidden = None if self.hidden is None else self.hidden[rows]
         return View(self.numbers[rows], self.texts.iloc[rows], hidden)
 
+    def __add__(self, other: "View") -> "View":
+        layers = [layer for layer in (self.hidden, other.hidden) if layer is not None]
+        return View(
+            np.concatenate([self.numbers, other.numbers]),
+            pd.concat([self.texts, other.texts], ignore_index=True),
+            np.concatenate(layers) if len(layers) == 2 else None,
+        )
+
 
 def holds_tensors(column: pd.Series) -> bool:
     return column.dtype == object and len(column) > 0 and np.ndim(column.iloc[0]) > 0

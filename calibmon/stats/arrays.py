@@ -30,3 +30,8 @@ def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
     """`numerator / denominator`, and `empty` where the denominator is not positive."""
     result = np.full(np.broadcast(numerator, denominator).shape, empty)
     return np.divide(numerator, denominator, out=result, where=denominator > 0)
+
+
+def device_for_sums(device: torch.device) -> torch.device:
+    """Apple's GPUs have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device

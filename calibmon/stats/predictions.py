@@ -17,7 +17,8 @@ Sum = TypeVar("Sum")
 
 # Blocks fit a CPU's cache; a GPU wants few, large kernels.
 _CPU_BLOCK_VALUES = 2**17
-_DEVICE_BLOCK_VALUES = 2**24
+_DEVICE_BLOCK_VALUES = 2**27
+_DEVICE_BYTES_PER_VALUE = 256  # a value's float64 temporaries, with room to spare
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,14 @@ def add_up(parts: Iterable[Any]) -> Any:
 
 
 def block_slices(scores: torch.Tensor, least_values: int = 0) -> Iterator[slice]:
-    values = _CPU_BLOCK_VALUES if scores.device.type == "cpu" else _DEVICE_BLOCK_VALUES
-    step = max(1, max(values, least_values) // max(2, scores.shape[1]))
+    step = max(1, _block_rows(scores, least_values))
     for start in range(0, len(scores), step):
         yield slice(start, start + step)
+
+
+def _block_rows(scores: torch.Tensor, least_values: int) -> int:
+    if not scores.is_cuda:
+        return max(_CPU_BLOCK_VALUES, least_values) // max(2, scores.shape[1])
+    card = torch.cuda.get_device_properties(scores.device).total_memory
+    room = (card - torch.cuda.memory_allocated(scores.device)) // _DEVICE_BYTES_PER_VALUE
+    return min(room, _DEVICE_BLOCK_VALUES) // max(16, scores.shape[1])

@@ -19,7 +19,7 @@ from calibmon.stats.rows import describe_rows, logits_of
 from calibmon.stats.totals import Totals
 
 _LEAST_START_ROWS = 250
-_SERIES_ROWS = 2**16
+_SERIES_ROWS, _DEVICE_SERIES_ROWS = 2**16, 2**21
 _TERMS = 6
 
 
@@ -128,10 +128,9 @@ def _starting_scale(predictions: Predictions) -> float:
 
 def _series_totals(scale: float, predictions: Predictions) -> Totals:
     known = predictions.with_known_labels()
-    starts = range(0, len(known), _SERIES_ROWS)
-    return add_up(
-        _series(known.take(slice(start, start + _SERIES_ROWS)), scale) for start in starts
-    )
+    step = _DEVICE_SERIES_ROWS if known.scores.is_cuda else _SERIES_ROWS
+    pieces = (known.take(slice(start, start + step)) for start in range(0, len(known), step))
+    return add_up(_series(piece, scale) for piece in pieces)
 
 
 def _series(rows: Predictions, scale: float) -> Totals:

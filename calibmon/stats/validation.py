@@ -9,7 +9,7 @@ import torch
 
 from calibmon.errors import CalibmonError
 from calibmon.limits import MAX_CLASSES
-from calibmon.stats.arrays import Array
+from calibmon.stats.arrays import Array, device_for_sums
 from calibmon.stats.classes import Locate, by_position
 from calibmon.stats.predictions import Output, block_slices
 
@@ -32,8 +32,7 @@ def as_score_matrix(scores: torch.Tensor) -> torch.Tensor:
             f"The scores have {scores.shape[1]:,} columns; the limit is {MAX_CLASSES:,} classes. "
             "Check that rows are cases and columns are classes."
         )
-    if scores.device.type == "mps":  # Apple's GPUs have no float64
-        scores = scores.cpu()
+    scores = scores.to(device_for_sums(scores.device))
     return scores if scores.is_floating_point() else scores.double()
 
 

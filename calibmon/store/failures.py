@@ -1,22 +1,17 @@
-"""Reaching the tracking store, and what its failures mean to a user."""
+"""What the tracking store's failures mean to a user."""
 
 import errno
-import os
 import re
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import mlflow
 import requests
-import sqlalchemy
-from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError, TrackingUnavailable
-from calibmon.serving.novelty import NewerFormat
+from calibmon.serving.versions import NewerFormat
 
 _AWAY = re.compile(
     r"API request to .* failed with (timeout )?exception|error code 50[234]|too many 50[0234]"
@@ -27,41 +22,6 @@ _AWAY = re.compile(
 _FULL = re.compile(
     r"No space left|disk is full|disk I/O error|quota exceeded|File too large", re.IGNORECASE
 )
-
-
-def connect() -> MlflowClient:
-    uri = mlflow.get_tracking_uri()
-    path = Path(uri.removeprefix("sqlite:///"))
-    if (
-        uri.startswith("sqlite:///")
-        and "?" not in uri
-        and ":memory:" not in uri
-        and not path.exists()
-    ):
-        # MLflow builds a new store in many steps. Building it aside means that neither a second
-        # process nor a kill half-way can leave a broken one.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            dir=path.parent, prefix=".calibmon-", ignore_cleanup_errors=True
-        ) as folder:
-            draft = Path(folder, path.name).absolute()
-            MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
-            # Another process was first, or this file system has no links and MLflow builds it.
-            with suppress(OSError):
-                os.link(draft, path)
-    elif uri.startswith(("postgresql", "mysql", "mssql")):
-        # MLflow would retry a wrong password or an absent database for minutes.
-        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
-    return MlflowClient()
-
-
-def run_link(experiment_id: str, run_id: str, page: str = "") -> str:
-    """For a store without a server, the address that `mlflow ui` gives it."""
-    uri = mlflow.get_tracking_uri()
-    base = (
-        without_credentials(uri).rstrip("/") if uri.startswith("http") else "http://127.0.0.1:5000"
-    )
-    return f"{base}/#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning"
 
 
 def is_missing(error: MlflowException) -> bool:
@@ -77,11 +37,7 @@ def failures_explained() -> Iterator[None]:
     except CalibmonError:
         raise
     except NewerFormat as error:
-        raise CalibmonError(
-            "{} has format version {}, which a newer calibmon wrote. Upgrade calibmon.".format(
-                *error.args
-            )
-        ) from None
+        raise CalibmonError(str(error)) from None
     except Exception as error:
         explained = explain_failure(error)
         if explained is None:

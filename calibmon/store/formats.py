@@ -11,15 +11,15 @@ from pydantic import TypeAdapter
 from calibmon.alarms.watchman import Alarm, Evidence, Standing, Watchman
 from calibmon.inputs.columns import Column
 from calibmon.scoring.reading import Reading
-from calibmon.serving.novelty import NewerFormat
+from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.stats.report import Reference
 
-FORMAT_VERSION = 1
 BASELINE_FILE = "data/baseline.json"
 EVENT_FILE = "data/event.json"
 PROFILE_FILE = "data/profile.npz"
 ROWS_FILE = "data/rows.parquet"
 SAMPLE_FILE = "data/sample.parquet"
+HELD_OUT_FILE = "data/held_out.parquet"
 
 Stored = TypeVar("Stored")
 EventKind = Literal["reference", "batch", "labels", "promotion", "rollback"]
@@ -150,6 +150,5 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path, kind: type[Stored]) -> Stored:
     fields = json.loads(path.read_bytes())
-    if (version := fields.pop("format_version")) > FORMAT_VERSION:
-        raise NewerFormat(path.name, version)
+    check_version(path.name, fields.pop("format_version"))
     return _adapter(kind).validate_python(fields)  # type: ignore[arg-type]

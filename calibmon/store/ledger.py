@@ -5,22 +5,19 @@ An event's run is prepared in full, and is then committed by one atomic write: t
 committed counts for nothing. A committed run is marked finished once it has been published.
 """
 
-import getpass
-import hashlib
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run as RunInfo
 from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 
 from calibmon.errors import CalibmonError, nearest
+from calibmon.scratch import scratch
+from calibmon.store.failures import is_missing
 from calibmon.store.formats import EVENT_FILE, Event, EventKind, read_json
 from calibmon.store.runs import Run, experiment_id
-from calibmon.store.tracking import is_missing
+from calibmon.store.tracking import machine_lock
 
 _EXPERIMENT_PREFIX = "calibmon/"
 KIND, KEY = "calibmon.kind", "calibmon.key"
@@ -51,8 +48,7 @@ class Ledger:
     def create(cls, client: MlflowClient, name: str) -> "Ledger":
         """Or open it, if it is there."""
         experiment = experiment_id(client, _EXPERIMENT_PREFIX + name)
-        token = hashlib.sha256(f"{getpass.getuser()} {name}".encode()).hexdigest()[:16]
-        with FileLock(Path(tempfile.gettempdir(), f"calibmon-{token}.lock")):
+        with machine_lock("new monitor"):
             if _find_root(client, experiment) is None:
                 Run.start(client, experiment, name, {KIND: "monitor", "calibmon.monitor": name})
         ledger = cls.open(client, name)  # between machines, the oldest run wins
@@ -80,11 +76,9 @@ class Ledger:
         return self._last, run.info.status == "FINISHED"
 
     def read(self, run_id: str) -> Event:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch() as folder:
             try:
-                return read_json(
-                    self.root.sibling(run_id).download(EVENT_FILE, Path(folder)), Event
-                )
+                return read_json(self.root.sibling(run_id).download(EVENT_FILE, folder), Event)
             except MlflowException as error:
                 if not is_missing(error):
                     raise

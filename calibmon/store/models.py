@@ -16,8 +16,8 @@ from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError
 from calibmon.serving.loading import load_pyfunc
 from calibmon.serving.model import BASE_FOLDER
+from calibmon.store.failures import explain_failure, is_missing
 from calibmon.store.formats import ModelRef
-from calibmon.store.tracking import explain_failure, is_missing
 
 MARK = "calibmon"  # the key in the metadata of the models that calibmon saves
 

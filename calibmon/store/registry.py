@@ -11,9 +11,9 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from calibmon.errors import Refused
+from calibmon.store.failures import is_missing
 from calibmon.store.formats import ModelRef
 from calibmon.store.runs import Run
-from calibmon.store.tracking import is_missing
 
 ALIAS = "calibrated"
 METHOD_TAG = "calibmon.method"

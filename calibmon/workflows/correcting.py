@@ -13,22 +13,24 @@ from calibmon.recalibration.judging import Trial, try_correction
 from calibmon.reports.artifacts import write_page, write_trial
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.trial_wording import describe_trial
-from calibmon.scoring.device import device_for_sums
 from calibmon.scoring.reading import Reading
-from calibmon.scoring.records import uncorrected_predictions, write_tables
+from calibmon.scoring.records import read_tables, uncorrected_predictions, write_tables
 from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
+from calibmon.scratch import scratch
 from calibmon.serving.correction import Correction
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
+from calibmon.stats.arrays import device_for_sums
 from calibmon.store import registry
+from calibmon.store.basis import Basis
+from calibmon.store.formats import HELD_OUT_FILE
 from calibmon.store.models import LoadedModel
 from calibmon.store.packaging import save_corrected
 from calibmon.store.runs import Run
-from calibmon.workflows.assessing import with_counts
-from calibmon.workflows.monitor import scratch
+from calibmon.workflows.provenance import provenance, with_counts
+from calibmon.workflows.scored import ScoredRows
 
-HELD_OUT_FILE = "data/held_out.parquet"
 _CHECKED_ROWS = 200
 
 
@@ -43,6 +45,21 @@ class Material:
     sample: Sample
     profile: Profile | None
     provenance: dict[str, str]
+
+    @classmethod
+    def of(
+        cls,
+        rows: ScoredRows,
+        model: LoadedModel | None,
+        scorer: Scorer,
+        basis: Basis | None,
+        settings: Settings,
+    ) -> "Material":
+        source, reading, ref = rows.source, rows.records.reading, model.ref if model else None
+        table = pa.concat_tables(read_tables(rows.records.path))
+        facts = provenance(source.name, source.digest, reading, rows.device, ref, settings)
+        profile = basis.profile if basis else None
+        return cls(table, reading, model, scorer, rows.harvest.sample, profile, facts)
 
 
 @dataclass(frozen=True)
@@ -84,8 +101,8 @@ def correct(
         )
     pictures = write_trial(folder, trial, settings.plots)
     reason, version, headline = trial.reason, None, "Nothing was registered"
-    provenance = material.provenance | {"split": trial.split.description, "method": trial.method}
-    provenance = with_counts(provenance, trial.before)
+    facts = material.provenance | {"split": trial.split.description, "method": trial.method}
+    facts = with_counts(facts, trial.before)
     try:
         if trial.proved:
             write_tables(folder / HELD_OUT_FILE, [held_out])
@@ -94,21 +111,21 @@ def correct(
             name, version, has_alias = _register(
                 material, trial.correction, settings, run, under, reason
             )
-            headline = f"Registered {name} version {version}" + (
-                f" as @{registry.ALIAS}" if has_alias else ""
-            )
-            if not has_alias:
+            headline = f"Registered {name} version {version}"
+            if has_alias:
+                headline += f" as @{registry.ALIAS}"
+            else:
                 reason += (
                     f" The alias {registry.ALIAS!r} is yours, on a version that calibmon did not "
                     "make, so it stays."
                 )
     except Refused as refusal:
         reason += f" {refusal}"
-    document = describe_trial(trial, headline, reason, provenance)
+    document = describe_trial(trial, headline, reason, facts)
     write_page(folder, document, pictures)
     return Recalibrated(
         version is not None, name, version, trial.method, reason, document,
-        trial.correction.temperature, trial.before.metrics, trial.after.metrics, provenance,
+        trial.correction.temperature, trial.before.metrics, trial.after.metrics, facts,
     )  # fmt: skip
 
 
@@ -184,6 +201,5 @@ def _check_loaded_back(saved: Path, correction: Correction, material: Material) 
     if not gap <= material.scorer.tolerance(scores):
         raise Refused(
             "Loaded back, the version's probabilities differ from the judged ones by up to "
-            f"{gap:.2g}. "
-            "Check that the model gives the same answer each time."
+            f"{gap:.2g}. Check that the model gives the same answer each time."
         )

@@ -6,25 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
 
-from calibmon.alarms.watchman import Standing
 from calibmon.errors import CalibmonError
 from calibmon.inputs.cells import trimmed
 from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding, write_page
 from calibmon.reports.document import as_markdown
 from calibmon.reports.wording import describe
-from calibmon.scoring.records import read_tables
-from calibmon.scoring.scorer import Scorer
 from calibmon.settings import Settings, parse_settings
 from calibmon.store import models
+from calibmon.store.basis import Basis
 from calibmon.store.models import LoadedModel
 from calibmon.store.runs import Links, Run, add_to_foreign_run, foreign_folder
-from calibmon.workflows.assessing import Basis, assess, make_basis, score, scorer_for
+from calibmon.workflows.assessing import assess_alone
 from calibmon.workflows.correcting import Material, correct
-from calibmon.workflows.monitor import Monitor, scratch
+from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.presenting import add_evidently, now
+from calibmon.workflows.reference import make_basis, passing_basis
+from calibmon.workflows.scored import score, scorer_for
 
 _RECALIBRATION = "recalibration"
 
@@ -52,63 +51,40 @@ def evaluate(
     if settings.monitor is not None:
         settings, basis = _of_monitor(given, model, frame)
     scorer = scorer_for(model, settings)
-    with scratch() as aside:
-        if basis is None and settings.reference is not None:
-            basis = _of_reference(frame, scorer, model, settings, aside)
-        own_profile = settings.register and settings.abstain and basis is None
-        rows = score(
-            Source(frame, name),
-            scorer,
-            settings,
-            folder,
-            basis,
-            builds_profile=own_profile,
-            optional=("target",),
+    source = Source(frame, name)
+    if basis is None and settings.reference is not None:
+        labels = _labels_in(frame, settings)
+        basis = passing_basis(scorer, ref, settings, other_labels=labels, like=source)
+    own_profile = settings.register and settings.abstain and basis is None
+    rows = score(
+        source, scorer, settings, folder, basis, builds_profile=own_profile, optional=("target",)
+    )
+    finding, alarms = assess_alone(rows, basis, ref, settings)
+    document = describe(finding, alarms)
+    write_page(folder, document, write_finding(folder, finding, settings.plots))
+    metrics, facts = finding.report.metrics, dict(finding.provenance)
+    description, under, refusal = as_markdown(document), foreign_folder(run), None
+    if basis is not None:
+        add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
+        metrics["alarms"] = len(alarms)
+    if settings.register:
+        basis = make_basis(rows, ref, settings)[0] if own_profile else basis
+        material = Material.of(rows, model, scorer, basis, settings)
+        outcome = correct(
+            material, settings, run, folder / _RECALIBRATION, f"{under}/{_RECALIBRATION}"
         )
-        finding, evidence = assess(rows, basis.baseline if basis else None, ref, settings)
-        alarms = (
-            basis.baseline.watchman.after(Standing(), evidence, 1, name).alarms if basis else ()
-        )
-        document = describe(finding, [alarm.message for alarm in alarms])
-        write_page(folder, document, write_finding(folder, finding, settings.plots))
-        metrics, description, facts = (
-            finding.report.metrics,
-            as_markdown(document),
-            dict(finding.provenance),
-        )
-        if basis is not None:
-            add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
-            metrics["alarms"] = len(alarms)
-        under, refusal = foreign_folder(run), None
-        if settings.register:
-            table, reading = pa.concat_tables(read_tables(rows.records.path)), rows.records.reading
-            profile = (
-                make_basis(rows, ref, settings)[0].profile
-                if own_profile
-                else basis.profile
-                if basis
-                else None
-            )
-            material = Material(
-                table, reading, model, scorer, rows.harvest.sample, profile, finding.provenance
-            )
-            outcome = correct(
-                material, settings, run, folder / _RECALIBRATION, f"{under}/{_RECALIBRATION}"
-            )
-            metrics |= outcome.metrics | {"registered": int(outcome.registered)}
-            description += "\n\n" + as_markdown(outcome.document)
-            facts |= {
-                "split": outcome.provenance["split"],
-                "reason": outcome.reason,
-                "method": outcome.method,
-            }
-            facts |= (
-                {"registered_version": f"{outcome.name}/{outcome.version}"}
-                if outcome.registered
-                else {}
-            )
-            refusal = None if outcome.registered else outcome.reason
-        add_to_foreign_run(run, folder, under, facts, description, finding.report.undefined)
+        metrics |= outcome.metrics | {"registered": int(outcome.registered)}
+        description += "\n\n" + as_markdown(outcome.document)
+        facts |= {
+            "split": outcome.provenance["split"],
+            "reason": outcome.reason,
+            "method": outcome.method,
+        }
+        if outcome.registered:
+            facts["registered_version"] = f"{outcome.name}/{outcome.version}"
+        else:
+            refusal = outcome.reason
+    add_to_foreign_run(run, folder, under, facts, description, finding.report.undefined)
     if links is not None:
         links = replace(links, model_id=ref.model_id if ref else None)
         run.log_inputs(Links(links.model_id))
@@ -127,8 +103,7 @@ def _of_monitor(
     if (watched and watched.uuid) != (model and model.ref.uuid):
         raise CalibmonError(
             f"The monitor {monitor.ledger.name!r} watches {watched or 'saved scores'}, so its "
-            "reference "
-            "says nothing about these scores. Give `reference` instead of `monitor`."
+            "reference says nothing about these scores. Give `reference` instead of `monitor`."
         )
     settings = monitor.settings(baseline_id)
     # The monitor's ids, times and slices need not be in this frame.
@@ -146,24 +121,7 @@ def _of_monitor(
     return replace(settings, slice=slices, scores=scores, **absent), basis
 
 
-def _of_reference(
-    frame: pd.DataFrame, scorer: Scorer, model: LoadedModel | None, settings: Settings, folder: Path
-) -> Basis:
-    labels = (
-        frozenset(trimmed(frame[settings.target].drop_duplicates()).dropna())
-        if settings.target in frame
-        else frozenset()
-    )
-    source = Source.of(settings.reference, "the reference")
-    optional = ("target", "id", "time")
-    rows = score(
-        source,
-        scorer,
-        settings,
-        folder,
-        builds_profile=True,
-        optional=optional,
-        other_labels=labels,
-        like=Source(frame, "the data"),
-    )
-    return make_basis(rows, model.ref if model else None, settings)[0]
+def _labels_in(frame: pd.DataFrame, settings: Settings) -> frozenset[str]:
+    if settings.target not in frame:
+        return frozenset()
+    return frozenset(trimmed(frame[settings.target].drop_duplicates()).dropna())

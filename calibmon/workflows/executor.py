@@ -15,20 +15,21 @@ from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader
 from calibmon.inputs.formats import arrow_frame
 from calibmon.inputs.table import Table, unique_names, without_empty_rows
-from calibmon.scoring.device import device_for_sums, resolve_device
+from calibmon.scoring.device import resolve_device
 from calibmon.scoring.harvest import Job, harvest
 from calibmon.scoring.records import Records
 from calibmon.scoring.scorer import Scorer
+from calibmon.scratch import scratch
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
+from calibmon.stats.arrays import device_for_sums
 from calibmon.stats.predictions import add
 from calibmon.store import models
+from calibmon.store.failures import failures_explained
 from calibmon.store.formats import Baseline
 from calibmon.store.models import LoadedModel
 from calibmon.store.runs import Run
-from calibmon.store.tracking import failures_explained
-from calibmon.workflows.assessing import scorer_for
-from calibmon.workflows.monitor import scratch
+from calibmon.workflows.scored import scorer_for
 
 PARTS = "data/rows"
 

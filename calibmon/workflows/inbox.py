@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from calibmon.inputs.sources import Fingerprint, batches_in, fingerprint
+from calibmon.inputs.sources import TEXT_ENDINGS, Fingerprint, batches_in, fingerprint
 
 _UNFINISHED_LINE_PATIENCE = 6
 
@@ -45,9 +45,7 @@ class Inbox:
 
 
 def _ends_mid_line(path: Path) -> bool:
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson") or not os.access(
-        path, os.R_OK
-    ):
+    if path.suffix.lower() not in TEXT_ENDINGS or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 2, 0))
@@ -65,9 +63,8 @@ def _is_being_written(path: Path) -> bool:
     # another user's file, with another error, and then only the wait protects the file.
     try:
         with path.open("rb") as file:
-            fcntl.fcntl(
-                file, fcntl.F_SETSIG, signal.SIGURG
-            )  # the default signal would end this process
+            # The default signal for a broken lease would end this process.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         return isinstance(error, BlockingIOError)

@@ -10,15 +10,18 @@ from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding
 from calibmon.reports.wording import Finding
-from calibmon.settings import parse_settings
+from calibmon.scratch import scratch
+from calibmon.settings import FIELDS, PER_CALL, Settings, parse_settings
 from calibmon.store import models
+from calibmon.store.basis import Basis
 from calibmon.store.formats import Event, Result, State
 from calibmon.store.ledger import Ledger
 from calibmon.store.runs import Run
 from calibmon.store.tracking import connect
-from calibmon.workflows.assessing import Basis, make_basis, score, scorer_for
-from calibmon.workflows.monitor import Change, Monitor, lasting_settings, save_basis, scratch
+from calibmon.workflows.monitor import Change, Monitor
 from calibmon.workflows.presenting import log_finding, now, result_of
+from calibmon.workflows.reference import make_basis
+from calibmon.workflows.scored import score, scorer_for
 
 
 def init(given: Mapping[str, Any], replacing: bool = False) -> tuple[str, Result]:
@@ -37,12 +40,10 @@ def init(given: Mapping[str, Any], replacing: bool = False) -> tuple[str, Result
     with scratch() as folder:
         rows = score(source, scorer_for(model, settings), settings, folder, builds_profile=True)
         basis, finding = make_basis(rows, ref, settings)
-        basis = replace(
-            basis, baseline=replace(basis.baseline, settings=lasting_settings(settings))
-        )
+        basis = replace(basis, baseline=replace(basis.baseline, settings=_lasting(settings)))
         finding = replace(finding, notes=finding.notes + _notes(name, basis, finding))
         pictures, started = write_finding(folder, finding, settings.plots), now()
-        save_basis(folder, basis)
+        basis.save(folder)
         identity = json.dumps(
             [ref and ref.uuid, source.digest, basis.baseline.settings], sort_keys=True
         )
@@ -58,8 +59,8 @@ def init(given: Mapping[str, Any], replacing: bool = False) -> tuple[str, Result
             if not replacing:
                 raise CalibmonError(
                     f"The monitor {name!r} exists, with another model, reference or settings. "
-                    "Choose "
-                    "another --name, or add --replace to start it afresh; its history is kept."
+                    "Choose another --name, or add --replace to start it afresh; its history is "
+                    "kept."
                 )
             return None
 
@@ -92,3 +93,9 @@ def _notes(name: str, basis: Basis, finding: Finding) -> list[str]:
             "with their features, in MLflow."
         )
     return notes
+
+
+def _lasting(settings: Settings) -> dict[str, Any]:
+    """Those that a monitor stores: nothing about this machine or this file, and no credential."""
+    values = {name: getattr(settings, name) for name in FIELDS if name not in PER_CALL}
+    return {name: value for name, value in values.items() if value != FIELDS[name].default}

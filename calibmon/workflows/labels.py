@@ -11,15 +11,17 @@ from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding, write_page
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.wording import Finding
-from calibmon.scoring.late_labels import Join, LateLabels, coverage_table, read_late_labels
+from calibmon.scoring.late_labels import Join, Joiner, LateLabels, coverage_table, read_late_labels
 from calibmon.scoring.records import Records
+from calibmon.scratch import scratch
 from calibmon.settings import Settings
 from calibmon.store.formats import ROWS_FILE, Entry, Event, Result, State
 from calibmon.store.runs import DESCRIPTION, Run
-from calibmon.workflows.assessing import measure_batch, with_counts
+from calibmon.workflows.assessing import measure_batch
 from calibmon.workflows.history import BatchRun, batch_runs, current_entries, download_rows
-from calibmon.workflows.monitor import Change, Monitor, scratch
+from calibmon.workflows.monitor import Change, Monitor
 from calibmon.workflows.presenting import document_for, now, result_of
+from calibmon.workflows.provenance import with_counts
 from calibmon.workflows.publishing import DESCRIPTION_FILE, STAGED
 from calibmon.workflows.status import with_entries
 
@@ -112,7 +114,7 @@ def _make_plan(
     if not batches:
         return _Plan()
     entries = current_entries(monitor, head, min(batch.position for batch in batches))
-    joiner, joins = labels.joiner(fill_only=is_repeat, deadline=deadline), {}
+    joiner, joins = Joiner(labels, fill_only=is_repeat, deadline=deadline), {}
     for batch in batches:
         entry = entries[batch.position]
         baseline = monitor.baseline(entry.baseline)

@@ -1,38 +1,29 @@
 """An open monitor: its current baseline, its model, and the one way to add to its history."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from mlflow.exceptions import MlflowException
 
 from calibmon.errors import CalibmonError
-from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
-from calibmon.serving.novelty import Profile
-from calibmon.settings import FIELDS, FIXED, PER_CALL, Settings, parse_settings
+from calibmon.scratch import scratch
+from calibmon.settings import FIXED, Settings, parse_settings
 from calibmon.stats.classes import Spellings
 from calibmon.store import formats, models
+from calibmon.store.basis import Basis
 from calibmon.store.formats import Baseline, Entry, Event, EventKind, Result, State
 from calibmon.store.ledger import Ledger
 from calibmon.store.models import LoadedModel
 from calibmon.store.runs import Run
 from calibmon.store.tracking import connect
-from calibmon.workflows.assessing import Basis, scorer_for
 from calibmon.workflows.presenting import now
 from calibmon.workflows.publishing import publish
+from calibmon.workflows.scored import scorer_for
 from calibmon.workflows.webhook import notify
 
 Outcome = TypeVar("Outcome")
-
-
-@contextmanager
-def scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="calibmon-") as folder:
-        yield Path(folder)
 
 
 @dataclass(frozen=True)
@@ -88,16 +79,7 @@ class Monitor:
 
     def basis(self, run_id: str) -> Basis:
         if self._basis is None or self._basis[0] != run_id:
-            baseline, run = self.baseline(run_id), self.run(run_id)
-            with scratch() as folder:
-                names = [column.name for column in baseline.columns]
-                sample = Sample.load(run.download(formats.SAMPLE_FILE, folder), names)
-                profile = (
-                    Profile.load(run.download(formats.PROFILE_FILE, folder))
-                    if baseline.has_profile
-                    else None
-                )
-            self._basis = run_id, Basis(baseline, profile, sample)
+            self._basis = run_id, Basis.load(self.baseline(run_id), self.run(run_id))
         return self._basis[1]
 
     def model(self, run_id: str) -> tuple[LoadedModel | None, Scorer]:
@@ -195,16 +177,3 @@ class Monitor:
             formats.write_json(folder / formats.EVENT_FILE, event)
             run.upload(folder)
         return event
-
-
-def lasting_settings(settings: Settings) -> dict[str, Any]:
-    """Those that a monitor stores: nothing about this machine or this file, and no credential."""
-    values = {name: getattr(settings, name) for name in FIELDS if name not in PER_CALL}
-    return {name: value for name, value in values.items() if value != FIELDS[name].default}
-
-
-def save_basis(folder: Path, basis: Basis) -> None:
-    formats.write_json(folder / formats.BASELINE_FILE, basis.baseline)
-    basis.sample.save(folder / formats.SAMPLE_FILE)
-    if basis.profile is not None:
-        basis.profile.save(folder / formats.PROFILE_FILE)

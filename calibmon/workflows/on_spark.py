@@ -21,9 +21,9 @@ from calibmon.inputs.table import Table
 from calibmon.scoring.records import Records
 from calibmon.stats.predictions import Predictions, Sum
 from calibmon.workflows import executor
-from calibmon.workflows.assessing import ScoredRows
 from calibmon.workflows.executor import PARTS, Assignment
 from calibmon.workflows.monitor import Monitor
+from calibmon.workflows.scored import ScoredRows
 from calibmon.workflows.watch import Watched, watch_batch
 
 _HEAD_ROWS = 2_000

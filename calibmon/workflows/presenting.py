@@ -12,9 +12,9 @@ from calibmon.reports.document import Document, as_markdown, as_terminal_text
 from calibmon.reports.wording import Finding, describe
 from calibmon.scoring.sample import Sample
 from calibmon.settings import Settings
+from calibmon.store.basis import Basis
 from calibmon.store.formats import ModelRef, Result
 from calibmon.store.runs import DESCRIPTION, Links, Run, table_tag
-from calibmon.workflows.assessing import Basis
 
 STATUS_TAG = "calibmon.status"
 
@@ -26,7 +26,7 @@ def now() -> int:
 def document_for(
     finding: Finding, alarms: tuple[Alarm, ...], run: Run, under: str = ""
 ) -> Document:
-    document = describe(finding, [alarm.message for alarm in alarms])
+    document = describe(finding, alarms)
     return replace(document, links={"Report": run.link(f"/artifacts/{under}{PAGE}")})
 
 

@@ -11,14 +11,15 @@ from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding
 from calibmon.reports.wording import Finding
 from calibmon.scoring.records import Records, read_tables, write_tables
+from calibmon.scratch import scratch
 from calibmon.serving.model import read_correction
 from calibmon.store import models, registry
-from calibmon.store.formats import ROWS_FILE, Event, ModelRef, Promotion, State
+from calibmon.store.formats import HELD_OUT_FILE, ROWS_FILE, Event, ModelRef, Promotion, State
 from calibmon.store.runs import DESCRIPTION, Run
-from calibmon.workflows.assessing import measure_reference, provenance, with_counts
-from calibmon.workflows.correcting import HELD_OUT_FILE
-from calibmon.workflows.monitor import Change, Monitor, save_basis, scratch
+from calibmon.workflows.monitor import Change, Monitor
 from calibmon.workflows.presenting import log_finding, now
+from calibmon.workflows.provenance import provenance, with_counts
+from calibmon.workflows.reference import measure_reference
 
 _PROMOTED, _ROLLED_BACK, _REPLACED = (
     "calibmon.promoted",
@@ -81,7 +82,7 @@ def promote(monitor: Monitor, version: str | None = None) -> Moved:
         )
         finding = Finding(data_name, report, with_counts(facts, report))
         pictures, started = write_finding(folder, finding, settings.plots), now()
-        save_basis(folder, replace(basis, baseline=baseline))
+        replace(basis, baseline=baseline).save(folder)
 
         def prepare(state: State, run: Run) -> Change:
             _require_unchanged(state, start)
@@ -102,7 +103,11 @@ def promote(monitor: Monitor, version: str | None = None) -> Moved:
 
 def rollback(monitor: Monitor) -> Moved:
     """Back to the alias, baseline and alarms that stood before the last promotion."""
+    last, was_published = monitor.ledger.head()
     start = monitor.head().state.baselines
+    if last is not None and last.kind == "rollback" and not was_published:
+        # This call is most likely its retry, which must not undo a second promotion.
+        raise Refused("The last rollback was cut short, and is now complete. See calibmon status.")
     baseline = monitor.baseline(start[-1])
     promotion, ref = baseline.promotion, baseline.model
     if promotion is None or ref is None or ref.name is None or ref.version is None:
@@ -112,8 +117,7 @@ def rollback(monitor: Monitor) -> Moved:
     if holder not in (number, before):  # `before` means that an earlier attempt got this far
         raise Refused(
             f"The alias {alias!r} has been moved since the promotion, and calibmon leaves it "
-            "alone. "
-            f"Point it at version {number} again if the rollback is still wanted."
+            f"alone. Point it at version {number} again if the rollback is still wanted."
         )
     if before is not None and not registry.has_version(monitor.client, name, before):
         raise Refused(

@@ -1,10 +1,9 @@
 """Showing a committed event in the UI. Every step can be repeated, by any process."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from calibmon.reports.document import as_markdown
+from calibmon.scratch import scratch
 from calibmon.store.formats import Baseline, Entry, Event
 from calibmon.store.ledger import Ledger
 from calibmon.store.runs import DESCRIPTION, Run, table_tag
@@ -39,8 +38,8 @@ def _update_batch(
     if run.client.get_run(run.id).info.lifecycle_stage != "active":  # the user deleted it
         return
     if remeasured:
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = root.sibling(event.run_id).download(f"{STAGED}/{run.id}", Path(temporary))
+        with scratch() as temporary:
+            folder = root.sibling(event.run_id).download(f"{STAGED}/{run.id}", temporary)
             tags |= table_tag(folder) | {
                 DESCRIPTION: (folder / DESCRIPTION_FILE).read_text(encoding="utf-8")
             }

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,19 @@ from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import PAGE
 from calibmon.reports.document import as_markdown
 from calibmon.scoring.records import read_tables
+from calibmon.scratch import scratch
 from calibmon.settings import Settings, parse_settings
 from calibmon.store import models
 from calibmon.store.formats import ROWS_FILE, Event
 from calibmon.store.runs import DESCRIPTION, Run, table_tag
 from calibmon.store.tracking import connect
-from calibmon.workflows.assessing import make_basis, provenance, score, scorer_for
 from calibmon.workflows.correcting import Material, Recalibrated, correct
 from calibmon.workflows.history import batch_runs, current_entries, download_rows, parse_since
-from calibmon.workflows.monitor import Monitor, scratch
+from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.presenting import links_for, now
+from calibmon.workflows.provenance import provenance
+from calibmon.workflows.reference import make_basis
+from calibmon.workflows.scored import score, scorer_for
 
 VERSION_TAG = "calibmon.registered_version"
 
@@ -35,38 +39,28 @@ def recalibrate(given: Mapping[str, Any], data: Path | None) -> Recalibrated:
     with scratch() as folder:
         if settings.monitor is None and (settings.model or settings.scores):
             material = _without_monitor(settings, source, folder)
-            run = Run.start_alone(connect(), "recalibration", "recalibration")
+            begin = partial(Run.start_alone, connect())
         else:
             monitor = Monitor.open(given)
             head = monitor.head()
             settings = monitor.settings(head.state.baselines[-1])
             material = _from_monitor(monitor, head, settings, source, folder)
-            run = monitor.ledger.begin("recalibration", "recalibration")
-        shown = folder / "shown"
+            begin = partial(monitor.ledger.begin)
+        material = replace(material, table=_since(material.table, settings))
+        run, shown = begin(kind="recalibration", name="recalibration"), folder / "shown"
         shown.mkdir()
-        outcome = correct(
-            replace(material, table=_since(material.table, settings)), settings, run, shown, ""
-        )
+        outcome = correct(material, settings, run, shown, "")
         if outcome.before:
-            outcome = replace(
-                outcome,
-                document=replace(
-                    outcome.document, links={"Report": run.link(f"/artifacts/{PAGE}")}
-                ),
-            )
+            page = {"Report": run.link(f"/artifacts/{PAGE}")}
+            outcome = replace(outcome, document=replace(outcome.document, links=page))
         run.upload(shown)
         links = links_for(outcome.provenance, material.model.ref if material.model else None)
         run.log_inputs(links)
         run.log_metrics(outcome.metrics, now(), links=links)
-        tags = {
-            DESCRIPTION: as_markdown(outcome.document),
-            "calibmon.reason": outcome.reason,
-        } | table_tag(shown)
-        run.log_facts(
-            outcome.provenance,
-            tags
-            | ({VERSION_TAG: f"{outcome.name}/{outcome.version}"} if outcome.registered else {}),
-        )
+        tags = {DESCRIPTION: as_markdown(outcome.document), "calibmon.reason": outcome.reason}
+        if outcome.registered:
+            tags[VERSION_TAG] = f"{outcome.name}/{outcome.version}"
+        run.log_facts(outcome.provenance, tags | table_tag(shown))
         run.finish()
     return outcome
 
@@ -78,10 +72,8 @@ def _without_monitor(settings: Settings, source: Source | None, folder: Path) ->
     model = models.load_given(client, settings.model)
     ref, scorer = model.ref if model else None, scorer_for(model, settings)
     rows = score(source, scorer, settings, folder, builds_profile=settings.abstain)
-    profile = make_basis(rows, ref, settings)[0].profile if settings.abstain else None
-    table, reading = pa.concat_tables(read_tables(rows.records.path)), rows.records.reading
-    facts = provenance(source.name, source.digest, reading, scorer.device, ref, settings)
-    return Material(table, reading, model, scorer, rows.harvest.sample, profile, facts)
+    basis = make_basis(rows, ref, settings)[0] if settings.abstain else None
+    return Material.of(rows, model, scorer, basis, settings)
 
 
 def _from_monitor(
@@ -92,21 +84,11 @@ def _from_monitor(
     if source is not None:
         if settings.target is None:
             raise CalibmonError("Name the column of labels with --target.")
-        rows = score(
-            source, scorer, settings, folder, replace(basis, profile=None), optional=("id",)
-        )
-        paths, name, digest, sample = (
-            [rows.records.path],
-            source.name,
-            source.digest,
-            rows.harvest.sample,
-        )
-    else:
-        paths, name = _stored_rows(monitor, head, settings, folder)
-        digest, sample = (
-            hashlib.sha256("".join(Source.of(p).digest for p in paths).encode()).hexdigest(),
-            basis.sample,
-        )
+        unprofiled = replace(basis, profile=None)  # a correction needs no novelty scores
+        rows = score(source, scorer, settings, folder, unprofiled, optional=("id",))
+        return Material.of(rows, model, scorer, basis, settings)
+    paths, name = _stored_rows(monitor, head, settings, folder)
+    digest = hashlib.sha256("".join(Source.of(path).digest for path in paths).encode()).hexdigest()
     tables = [
         table.filter(pc.is_valid(table["label"])) for path in paths for table in read_tables(path)
     ]
@@ -123,7 +105,9 @@ def _from_monitor(
     facts = provenance(
         name, digest, basis.baseline.reading, scorer.device, basis.baseline.model, settings
     )
-    return Material(table, basis.baseline.reading, model, scorer, sample, basis.profile, facts)
+    return Material(
+        table, basis.baseline.reading, model, scorer, basis.sample, basis.profile, facts
+    )
 
 
 def _stored_rows(
@@ -143,9 +127,8 @@ def _stored_rows(
             f"No labelled batch was watched since {settings.since}. Give an earlier date."
         )
     if not chosen:
-        return [monitor.run(baseline_id).download(ROWS_FILE, folder)], monitor.baseline(
-            baseline_id
-        ).data_name
+        name = monitor.baseline(baseline_id).data_name
+        return [monitor.run(baseline_id).download(ROWS_FILE, folder)], name
     entries = current_entries(monitor, head, chosen[0])
     paths = [
         download_rows(monitor, entries[position], folder / str(position)) for position in chosen

@@ -77,13 +77,9 @@ def overdue(state: State, now: int, limit_hours: float | None) -> str | None:
     """A sentence, if the next batch is late by the setting or by the monitor's own routine."""
     gaps = [b.watched - a.watched for a, b in pairwise(state.recent)]
     routine = [gap for gap in gaps if gap >= _LEAST_ROUTINE_GAP]
-    limit = (
-        limit_hours * _HOUR
-        if limit_hours
-        else 2 * statistics.median(routine)
-        if len(routine) > 1
-        else None
-    )
+    limit = limit_hours and limit_hours * _HOUR
+    if limit is None and len(routine) > 1:
+        limit = 2 * statistics.median(routine)
     if not state.recent or limit is None or (waited := now - state.recent[-1].watched) <= limit:
         return None
     return (

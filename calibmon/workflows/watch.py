@@ -1,28 +1,24 @@
-"""calibmon watch: add a batch to a monitor, or take one look at it without one."""
+"""calibmon watch: add a batch to a monitor."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from calibmon.alarms.watchman import Standing
-from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import expected_names
 from calibmon.inputs.periods import split_by_period
 from calibmon.inputs.sources import Named, Readable, Source
 from calibmon.reports.artifacts import write_finding
-from calibmon.settings import parse_settings
-from calibmon.store import models
+from calibmon.scratch import scratch
 from calibmon.store.formats import ROWS_FILE, Entry, Event, Result, State
 from calibmon.store.runs import Run
-from calibmon.store.tracking import connect
-from calibmon.workflows.assessing import ScoredRows, assess, make_basis, score, scorer_for
+from calibmon.workflows.assessing import assess
 from calibmon.workflows.history import BASELINE_TAG, IDS_TAG, POSITION_TAG
-from calibmon.workflows.monitor import Change, Monitor, scratch
+from calibmon.workflows.monitor import Change, Monitor
 from calibmon.workflows.presenting import add_evidently, log_finding, now, result_of
+from calibmon.workflows.scored import ScoredRows, score
 from calibmon.workflows.status import with_entries
 
 
@@ -125,46 +121,3 @@ def _add_batch(monitor: Monitor, rows: ScoredRows, baseline_id: str, folder: Pat
         "batch", source.name, source.digest, lambda _: _first_result(monitor, source), prepare
     )
     return Watched(outcome.entries[0].result) if isinstance(outcome, Event) else outcome
-
-
-class OneLook:
-    """Each batch gets a run of its own, and is compared with the reference if one is given."""
-
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._settings = settings = parse_settings(given)
-        if settings.every or settings.spark:
-            raise CalibmonError("`every` and `spark` need a monitor. Run calibmon init first.")
-        self._client = client = connect()
-        self._model = models.load_given(client, settings.model)
-        self._ref = self._model.ref if self._model else None
-        self._scorer, self._basis = scorer_for(self._model, settings), None
-        if settings.reference is not None:
-            with scratch() as folder:
-                reference = Source.of(settings.reference, "the reference")
-                rows = score(
-                    reference,
-                    self._scorer,
-                    settings,
-                    folder,
-                    builds_profile=True,
-                    optional=("target",),
-                )
-                self._basis = make_basis(rows, self._ref, settings)[0]
-
-    def watch(self, source: Source) -> Iterator[Watched]:
-        settings, basis = self._settings, self._basis
-        with scratch() as folder:
-            rows = score(source, self._scorer, settings, folder, basis)
-            finding, evidence = assess(rows, basis.baseline if basis else None, self._ref, settings)
-            alarms = (
-                basis.baseline.watchman.after(Standing(), evidence, 1, source.name).alarms
-                if basis
-                else ()
-            )
-            pictures = write_finding(folder, finding, settings.plots)
-            if basis is not None:
-                add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
-            run = Run.start_alone(self._client, source.name, "look")
-            log_finding(run, folder, finding, alarms, pictures, self._ref, now())
-            run.finish()
-        yield Watched(result_of(finding, alarms, run))

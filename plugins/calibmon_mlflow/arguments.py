@@ -19,10 +19,10 @@ from PIL import Image
 
 from calibmon.errors import CalibmonError
 from calibmon.inputs.formats import tensor_column
+from calibmon.scratch import scratch
+from calibmon.store.failures import failures_explained
 from calibmon.store.runs import PREFIX, Links, Run
-from calibmon.store.tracking import failures_explained
 from calibmon.workflows.evaluate import evaluate
-from calibmon.workflows.monitor import scratch
 
 _log = logging.getLogger("calibmon")
 _ARTIFACTS: dict[str, Any] = {
@@ -129,9 +129,8 @@ def _tell_of_cut_spark_data(run: Any, dataset: Any, rows: int) -> None:
         if any("approx_count" in (each.profile or "") for each in logged):
             message = (
                 f"mlflow.evaluate keeps only the first {rows:,} rows of a Spark DataFrame, so "
-                "these "
-                "numbers describe those rows alone. calibmon.spark.watch(frame, ...) measures "
-                "every row."
+                "these numbers describe those rows alone. calibmon.spark.watch(frame, ...) "
+                "measures every row."
             )
             _log.warning(message)
             MlflowClient().set_tag(run.info.run_id, "calibmon.truncated", message)

@@ -1,0 +1,76 @@
+"""Reaching the tracking store."""
+
+import getpass
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import mlflow
+import sqlalchemy
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.utils.uri import is_local_uri
+
+from calibmon.credentials import without_credentials
+
+
+def connect() -> MlflowClient:
+    uri = mlflow.get_tracking_uri()
+    if is_local_uri(uri):
+        return cast(MlflowClient, _FileStoreClient())
+    if uri.startswith("sqlite:///") and "?" not in uri and ":memory:" not in uri:
+        _build_if_absent(Path(uri.removeprefix("sqlite:///")))
+    elif uri.startswith(("postgresql", "mysql", "mssql")):
+        # MLflow would retry a wrong password or an absent database for minutes.
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+    return MlflowClient()
+
+
+def _build_if_absent(database: Path) -> None:
+    """Built aside, so that neither a second process nor a kill can leave half a store."""
+    if database.exists():
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        dir=database.parent, prefix=".calibmon-", ignore_cleanup_errors=True
+    ) as folder:
+        draft = Path(folder, database.name).absolute()
+        MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
+        # Another process was first, or this file system has no links and MLflow builds it.
+        with suppress(OSError):
+            os.link(draft, database)
+
+
+class _FileStoreClient:
+    """MLflow's file store has no transactions, so calibmon's processes take turns at each call."""
+
+    def __init__(self) -> None:
+        self._lock = machine_lock("file store")
+        with self._lock:
+            self._client = MlflowClient()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def in_turn(*arguments: Any, **options: Any) -> Any:
+            with self._lock:
+                return getattr(self._client, name)(*arguments, **options)
+
+        return in_turn
+
+
+def machine_lock(purpose: str) -> FileLock:
+    """Held by one of this user's processes at a time."""
+    token = hashlib.sha256(f"{getpass.getuser()} {purpose}".encode()).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"calibmon-{token}.lock"))
+
+
+def run_link(experiment_id: str, run_id: str, page: str = "") -> str:
+    """For a store without a server, the address that `mlflow ui` gives it."""
+    uri = mlflow.get_tracking_uri()
+    base = (
+        without_credentials(uri).rstrip("/") if uri.startswith("http") else "http://127.0.0.1:5000"
+    )
+    return f"{base}/#/experiments/{experiment_id}/runs/{run_id}{page}?workflowType=machine_learning"

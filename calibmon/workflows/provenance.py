@@ -1,0 +1,53 @@
+"""How a run's numbers were made."""
+
+import json
+
+from calibmon import __version__
+from calibmon.scoring.reading import Reading
+from calibmon.settings import Settings
+from calibmon.stats.report import Report
+from calibmon.store.formats import ModelRef
+from calibmon.workflows.scored import ScoredRows
+
+
+def provenance(
+    name: str,
+    digest: str,
+    reading: Reading,
+    device: object,
+    model: ModelRef | None,
+    settings: Settings,
+) -> dict[str, str]:
+    facts = {
+        "data": name,
+        "data_digest": digest,
+        "split": "none: every row is measured",
+        "model": model or "scores saved with the rows",
+        "output": reading.scale.output,
+        "classes": json.dumps(reading.scale.classes[:200], ensure_ascii=False),
+        "positive": reading.scale.event if reading.scale.binary else None,
+        "weight": settings.weight,
+        "bins": settings.bins,
+        "epsilon": reading.scale.epsilon,
+        "resampling_unit": f"cluster ({settings.cluster})" if settings.cluster else "row",
+        "resamples": settings.resamples,
+        "seed": settings.seed,
+        "device": device,
+        "version": __version__,
+    }
+    return {key: str(value) for key, value in facts.items() if value is not None}
+
+
+def with_counts(facts: dict[str, str], report: Report) -> dict[str, str]:
+    return facts | {
+        name: str(report.metrics[name]) for name in ("rows", "positives") if name in report.metrics
+    }
+
+
+def provenance_of(
+    rows: ScoredRows, report: Report, model: ModelRef | None, settings: Settings
+) -> dict[str, str]:
+    source, reading = rows.source, rows.records.reading
+    return with_counts(
+        provenance(source.name, source.digest, reading, rows.device, model, settings), report
+    )
