@@ -72,6 +72,7 @@ class Settings:
     every: Literal["day", "week", "month"] | None = _setting(
         None, "Split each file into batches by its `time` column."
     )
+    again: bool = _setting(False, "Measure batches that were watched before init --replace.")
     false_alarm_rate: float = _setting(
         0.01, "The chance of any false alarm in 365 batches.", gt=0, le=0.5
     )
@@ -113,7 +114,7 @@ REPEATABLE = frozenset(name for name, setting in FIELDS.items() if setting.defau
 # A monitor stores every setting but those that belong to one machine, one file or one call.
 PER_CALL = (
     *("monitor", "name", "model", "reference", "device", "chunk_rows", "spark", "webhook", "since"),
-    *("encoding", "decimal", "date_format", "sheet", "register", "abstain"),
+    *("encoding", "decimal", "date_format", "sheet", "register", "abstain", "again"),
 )
 # These decide what the stored scores and alarms mean, so they cannot change after init.
 FIXED = (

@@ -102,6 +102,24 @@ def test_init_never_replaces_a_monitor_unasked(client, monitor, lender):
     assert len(runs_of(client, "loans", "batch")) == 1
 
 
+def test_a_monitor_made_without_labels_or_ids_can_be_put_right(logged):
+    loans(1000, seed=1).to_csv("reference.csv", index=False)
+    loans(500, seed=2).to_csv("labels.csv", index=False)
+    assert "--target COLUMN" in cli(INIT.replace("--target outcome", ""), as_json=False).output
+    first = watch(loans(500, seed=2).drop(columns="outcome")).one
+    assert "--id COLUMN --replace" in cli("labels labels.csv").errors
+    cli(f"{INIT} --id loan --replace")
+    assert "No id in the file" in cli("labels labels.csv").errors
+    skipped = cli("watch --batch batch.csv")
+    assert skipped.one == first and "--again" in skipped.errors
+    second = cli("watch --batch batch.csv --again").one
+    assert second["run_id"] != first["run_id"]
+    assert (
+        cli("watch --batch batch.csv --again").one == cli("watch --batch batch.csv").one == second
+    )
+    assert cli("labels labels.csv").one["metrics"]["labelled_rows"] == 500
+
+
 def test_an_alias_is_pinned_at_init(client, logged, lender):
     client.set_registered_model_alias("loans", "champion", "1")
     loans(300, seed=1).to_csv("reference.csv", index=False)
@@ -149,7 +167,9 @@ def test_one_look_ignores_the_folders_monitor(client, monitor):
         ("watch --batch reference.csv --device cuda:7", "absent"),
         ("watch --batch reference.csv --positive repaid", "fixed when the monitor was made"),
         ("watch --batch reference.csv --model models:/loans/9", "no model models:/loans/9"),
-        ("watch --batch reference.csv --model ./nowhere", "cannot be loaded"),
+        ("watch --batch reference.csv --model ./nowhere", "no model './nowhere'"),
+        ("watch --batch reference.csv --model .", "cannot be loaded"),
+        ("watch --batch reference.csv --model models:/loans", "models:/NAME/VERSION"),
         ("watch --batch reference.csv --slice regoin", "Did you mean 'region'"),
         ("init --reference reference.csv", "--model URI"),
     ],

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from pytest import approx
@@ -43,6 +45,14 @@ def test_the_sentence_maps_predictions_to_what_happens(slope, intercept, sentenc
     report = calibmon.assess(labels, probabilities=p, weights=np.where(labels, true, 1 - true))
     assert sentence in str(report.diagnosis)
     assert report.actual(0.9) == approx(expit(intercept + slope * logit(0.9)))
+
+
+def test_the_sentence_speaks_only_of_predictions_that_the_model_makes(random):
+    sure = random.normal(300, 30, 4000)
+    saturated = calibmon.assess(np.arange(4000) % 5 < 2, logits=sure).diagnosis
+    assert re.search("a predicted near 100% comes true about (39|40|41)%", saturated.summary)
+    labels_as_scores = diagnosis_of([0, 0, 0, 1, 1, 1, 1, 0] * 200, [0, 0, 0, 0, 1, 1, 1, 1] * 200)
+    assert "0.5% or 99.5% comes true about 25% or 75%" in labels_as_scores.summary
 
 
 def test_the_joint_intercept_is_not_read_as_the_overall_shift(random):

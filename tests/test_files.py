@@ -66,6 +66,7 @@ def grouped(separator, mark):
     return text(CLEAN.assign(income=spelled), sep=";" if mark == "," else ",", decimal=mark)
 
 
+FULL_WIDTH = {ord("0") + digit: 0xFF10 + digit for digit in range(10)}
 TEXTS = {
     "plain": text(),
     "tabs": text(sep="\t"),
@@ -95,6 +96,8 @@ TEXTS = {
     "missing as words": text(na_rep="N/A"),
     "zeros lost from codes": text(CLEAN.assign(branch=CLEAN["branch"].astype(int))),
     "full-width letters and a full stop": text().replace("Europe", "\uff25urope."),
+    "full-width digits": text(CLEAN.assign(age=CLEAN["age"].astype(str).str.translate(FULL_WIDTH))),
+    "ids as decimals": text(CLEAN.assign(loan=CLEAN["loan"] + ".0")),
     "integers as decimals": text(CLEAN.astype({"age": float})),
 } | {
     f"dates {spelling}": text(date_format=spelling)
@@ -128,6 +131,15 @@ def test_encodings(tmp_path, encoding):
     clean = CLEAN.replace(korean) if encoding == "cp949" else CLEAN
     (tmp_path / "rows.CSV").write_bytes(text(clean).encode(encoding))
     assert_reads_as(tmp_path / "rows.CSV", clean)
+
+
+def test_a_lone_separator_means_thousands_where_the_reference_has_no_fractions(tmp_path):
+    (tmp_path / "rows.csv").write_text('amount\n"3,500"\n800\n')
+    roles = {"target": None, "id": None, "time": None}
+    column = Column("amount", "number", "float64", whole=True)
+    assert read(tmp_path / "rows.csv", (column,), **roles)[0]["amount"].tolist() == [3500, 800]
+    with pytest.raises(CalibmonError, match="Set `decimal`"):
+        read(tmp_path / "rows.csv", (Column("amount", "number", "float64"),), **roles)
 
 
 def test_the_first_accent_may_come_late(tmp_path):

@@ -230,6 +230,13 @@ print(json.dumps(model.predict(rows, params={"output": "probabilities"})["defaul
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == approx(expected)
 
 
+def test_an_unregistered_model_takes_its_logged_name_unless_that_is_anothers(client, lender):
+    first, other = (log_sklearn(lender.model, lender.example, None).model_uri for _ in range(2))
+    found = [evaluate(uri, loans(3000, seed=2), register=True) for uri in (first, first, other)]
+    assert [metrics["registered"] for metrics in found] == [1, 1, 0]
+    assert len(client.search_model_versions("name = 'model'")) == 2
+
+
 def test_a_users_own_alias_called_calibrated_stays(client, monitor):
     client.set_registered_model_alias("loans", "calibrated", "1")
     assert "is yours" in cli("recalibrate").one["reason"]

@@ -100,7 +100,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
     help="A file that --follow touches while all is well, for health checks.",
 )
 @settings_options(
-    "monitor", "every", "webhook", "evidently", "spark", "reference",
+    "monitor", "every", "again", "webhook", "evidently", "spark", "reference",
     *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES,
 )  # fmt: skip
 @command_body

@@ -62,7 +62,7 @@ def catch_up(step: Watch, paths: list[str], console: Console) -> int:
             with failures_explained():
                 for watched in step(file):
                     _show(watched, file, console, in_full=len(files) == 1)
-                    last_alarm = bool(watched.result.alarms)
+                    last_alarm = bool(watched.result.alarms) and not watched.is_outdated
                     new_alarm |= last_alarm and watched.is_new
         except TrackingUnavailable:
             raise
@@ -133,10 +133,9 @@ def _naming(file: str, error: CalibmonError) -> CalibmonError:
 
 def _show(watched: Watched, file: str, console: Console, in_full: bool) -> None:
     if not watched.is_new:
-        console.show(
-            printable(
-                f"{Path(file).name}: already watched, as {watched.result.batch}; nothing is added."
-            )
-        )
+        text = f"{Path(file).name}: already watched, as {watched.result.batch}; nothing is added."
+        if watched.is_outdated:
+            text += " That was against an earlier reference: add --again for this one."
+        console.show(printable(text))
     if watched.is_new or in_full or console.as_json:
         console.show_result(watched.result)

@@ -20,9 +20,6 @@ _INERT = str.maketrans("<>&\"'`\\[]", "\u2039\u203a\uff06\u201d\u2019\u2018\uff3
 
 def write_evidently_report(folder: Path, current: pd.DataFrame, reference: pd.DataFrame) -> None:
     """The last column is shown whatever it did."""
-    from evidently import DataDefinition, Dataset, Report
-    from evidently.presets import DataDriftPreset
-
     pairs: dict[str, list[pd.Series]] = {}
     for name in current.columns.intersection(reference.columns, sort=False):
         if not holds_tensors(current[name]) and not holds_tensors(reference[name]):
@@ -34,11 +31,14 @@ def write_evidently_report(folder: Path, current: pd.DataFrame, reference: pd.Da
         for side in (0, 1)
     ]
     numbers = frames[0].select_dtypes("number").columns
-    definition = DataDefinition(
-        numerical_columns=list(numbers),
-        categorical_columns=list(frames[0].columns.difference(numbers)),
-    )
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # even importing it warns
+        from evidently import DataDefinition, Dataset, Report
+        from evidently.presets import DataDriftPreset
+
+        definition = DataDefinition(
+            numerical_columns=list(numbers),
+            categorical_columns=list(frames[0].columns.difference(numbers)),
+        )
         datasets = [Dataset.from_pandas(frame, data_definition=definition) for frame in frames]
         Report([DataDriftPreset()]).run(*datasets).save_html(str(folder / EVIDENTLY_PAGE))
 

@@ -51,7 +51,7 @@ def describe_trial(
     return Document(
         title=headline,
         verdict=[reason],
-        numbers=[f"{parameters}; {changed}", trial.split.description],
+        numbers=[f"{parameters}; {changed}", f"{provenance['data']}: {trial.split.description}"],
         tables={"On the held-out rows": comparison} | tables,
         details={_TITLES["methods"]: methods, "How it was measured": provenance_table(provenance)},
     )

@@ -130,9 +130,10 @@ def _strange(finding: Finding) -> pd.DataFrame | None:
 
 
 def _tables(finding: Finding, shows_strange: bool) -> dict[str, pd.DataFrame]:
+    strange = _strange(finding) if shows_strange else None
     tables = {
         "Slices, worst first": _slices(finding.report),
-        "Strange rows, worst first": _strange(finding) if shows_strange else None,
+        "Strange rows, worst first": None if strange is None else strange.head(),
     }
     return {title: table for title, table in tables.items() if table is not None}
 

@@ -61,7 +61,8 @@ class Spread:
 
     predicted: float
     observed: float
-    quantiles: list[float]  # of the probability: 0.2%, 10%, 90% and 99.8%
+    quantiles: list[float]  # of the log-odds: 0.2%, 10%, 90% and 99.8%
+    undecided: float  # the share of rows between 5% and 95%
     clusters: int | None
 
     @classmethod
@@ -69,13 +70,10 @@ class Spread:
         return cls(
             float(cells.probability @ cells.weight / cells.total),
             float(cells.by_outcome[:, 1].sum() / cells.total),
-            expit(cells.quantiles([0.002, 0.1, 0.9, 0.998])).tolist(),
+            cells.quantiles([0.002, 0.1, 0.9, 0.998]).tolist(),
+            float(cells.weight[abs(cells.probability - 0.5) < 0.45].sum() / cells.total),
             cells.clusters,
         )
-
-
-def actual_probability(predicted: float, intercept: float, slope: float) -> float:
-    return float(expit(intercept + slope * logit(predicted)))
 
 
 def diagnose(
@@ -147,7 +145,7 @@ def _line_fault(
     needs_intercept = intercept.excludes(0) and abs(intercept.value) >= _MATERIAL
     method = "intercept" if not scaled else "platt" if needs_intercept else "temperature"
     examples = _examples(spread, (0.1, 0.9) if scaled else (0.2, 0.5, 0.8))
-    actual = [actual_probability(p, intercept.value, slope) for p in examples]
+    actual = [intercept.value + slope * log_odds for log_odds in examples]
     summary = (
         f"{_subject(scale)} is {' and '.join(faults)}: a predicted {_series(examples)} "
         f"comes true about {_series(actual)} of the time."
@@ -201,17 +199,21 @@ def _subject(scale: Scale) -> str:
 
 
 def _examples(spread: Spread, usual: tuple[float, ...]) -> list[float]:
-    """Round probabilities, unless the model hardly ever gives them."""
+    """The log-odds of round probabilities, unless the model hardly ever gives them."""
     lowest, low, high, highest = spread.quantiles
-    if lowest <= usual[0] and usual[-1] <= highest:
-        return list(usual)
-    return sorted({min(max(float(f"{p:.2g}"), 1e-6), 0.99) for p in (low, high)})
+    if lowest <= logit(usual[0]) and logit(usual[-1]) <= highest and spread.undecided > 0.01:
+        return logit(usual).tolist()
+    return [(low + high) / 2] if _percent(expit(low)) == _percent(expit(high)) else [low, high]
 
 
 def _percent(probability: float) -> str:
-    return f"{100 * probability:.2g}%" if probability < 0.99 else f"{probability:.1%}"
+    if probability < 1e-6:
+        return "near 0%"
+    if probability < 0.99:
+        return f"{100 * probability:.2g}%"
+    return f"{probability:.1%}" if probability < 0.9995 else "near 100%"
 
 
-def _series(probabilities: list[float]) -> str:
-    *first, last = map(_percent, probabilities)
+def _series(log_odds: list[float]) -> str:
+    *first, last = map(_percent, expit(log_odds))
     return f"{', '.join(first)} or {last}" if first else last

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pandas as pd
+from scipy.special import expit, logit
 
 from calibmon.errors import Undefined
 from calibmon.settings import Settings
@@ -10,7 +11,7 @@ from calibmon.stats.accuracy import AccuracyModel
 from calibmon.stats.arrays import Array
 from calibmon.stats.classwise import Classwise
 from calibmon.stats.curves import Curves
-from calibmon.stats.diagnosis import Diagnosis, actual_probability
+from calibmon.stats.diagnosis import Diagnosis
 from calibmon.stats.drift import Confidence
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.predictions import Scale
@@ -78,8 +79,8 @@ class Report:
         """How often a prediction comes true, by the fitted slope and intercept."""
         if "slope" not in self.estimates:
             raise Undefined(f"There is no calibration line: {self.undefined['slope']}.")
-        line = (self.estimates[name].value for name in ("intercept", "slope"))
-        return actual_probability(predicted, *line)
+        intercept, slope = (self.estimates[name].value for name in ("intercept", "slope"))
+        return float(expit(intercept + slope * logit(predicted)))
 
     def __repr__(self) -> str:
         names = [name for name in ("rows", "ece", "slope", "intercept") if name in self.estimates]

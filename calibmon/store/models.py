@@ -40,6 +40,11 @@ def pin(client: MlflowClient, uri: str) -> ModelRef:
     named = re.fullmatch(r"models:/+([^/@]+)(?:/([^/]+)|@(.+))/?", uri)
     if named is None:
         is_local = not re.match(r"\w\w+:", uri)
+        if not Path(uri).exists() if is_local else re.fullmatch(r"models:/+(?!m-)[^/]*/?", uri):
+            raise CalibmonError(
+                f"There is no model {uri!r}. Write models:/NAME/VERSION, models:/NAME@ALIAS, a "
+                "logged model's URI, or the path of a saved model's folder."
+            )
         return ModelRef(str(Path(uri).resolve()) if is_local else uri)
     name, number, alias = named.groups()
     try:
@@ -85,7 +90,8 @@ def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:
             if isinstance(error, ImportError)
             else "Check the URI."
         )
-        raise CalibmonError(f"The model {ref.uri} cannot be loaded: {error}. {cure}") from error
+        cause = str(error).rstrip(".")
+        raise CalibmonError(f"The model {ref.uri} cannot be loaded: {cause}. {cure}") from error
     return LoadedModel(_identified(client, ref, metadata, pyfunc), pyfunc, inner, wrapper, download)
 
 

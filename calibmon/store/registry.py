@@ -25,14 +25,15 @@ FOLDER_TAG = "calibmon.artifacts"
 def name_for(client: MlflowClient, source: ModelRef, asked: str | None) -> str:
     if name := asked or source.name:
         return name
-    if (
-        source.logged_name
-        and _unless_missing(client.get_registered_model, source.logged_name) is None
-    ):
-        return source.logged_name
+    if name := source.logged_name:
+        # Most logged models are called `model`, so that name may be another model's.
+        holder = version_at(client, name, ALIAS)
+        is_ours = holder is not None and holder.tags.get(FAMILY_TAG) == source.family
+        if is_ours or _unless_missing(client.get_registered_model, name) is None:
+            return name
     raise Refused(
-        "The model belongs to no one registered model. Set `name` to the one that should get the "
-        "version."
+        "The model does not belong to exactly one registered model. Set `name` to the one that "
+        "should get the version."
     )
 
 

@@ -115,12 +115,12 @@ def correct(
             if has_alias:
                 headline += f" as @{registry.ALIAS}"
             else:
-                reason += (
-                    f" The alias {registry.ALIAS!r} is yours, on a version that calibmon did not "
-                    "make, so it stays."
+                reason = (
+                    f"The alias {registry.ALIAS!r} is yours, on a version that calibmon did not "
+                    f"make, so it stays. {reason}"
                 )
     except Refused as refusal:
-        reason += f" {refusal}"
+        reason = f"{refusal} {reason}"
     document = describe_trial(trial, headline, reason, facts)
     write_page(folder, document, pictures)
     return Recalibrated(

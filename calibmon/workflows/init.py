@@ -82,7 +82,12 @@ def _notes(name: str, basis: Basis, finding: Finding) -> list[str]:
             "The model is miscalibrated from the start. An alarm will mean that it has become "
             "worse."
         )
-    if not basis.baseline.watchman.calibration:
+    if diagnosis is None and "target" not in basis.baseline.settings:
+        notes.append(
+            "There will be no calibration alarm, because no labels were named. If the reference "
+            "has them, repeat this with --target COLUMN --replace."
+        )
+    elif not basis.baseline.watchman.calibration:
         notes.append(
             "There will be no calibration alarm: that needs 10 labelled rows of each outcome in "
             "the reference."

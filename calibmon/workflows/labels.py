@@ -44,7 +44,13 @@ class Labelled:
             if len(self.coverage)
             else {}
         )
-        return Document(f"{name}: {counts}", tables=tables)
+        notes = []
+        if self.counts["unknown"] and not self.counts["matched"]:
+            notes.append(
+                "No id in the file belongs to a watched row. Watch their batch first, and check "
+                "that both files spell the ids alike."
+            )
+        return Document(f"{name}: {counts}", tables=tables, notes=notes)
 
 
 @dataclass
@@ -61,7 +67,8 @@ def add_labels(monitor: Monitor, source: Source) -> Labelled:
     settings, reading = monitor.settings(baseline_id), monitor.baseline(baseline_id).reading
     if settings.id is None or "id" not in monitor.baseline(baseline_id).settings:
         raise CalibmonError(
-            "Late labels are joined on an id. Make the monitor with calibmon init --id COLUMN."
+            "Late labels are joined on an id, and this monitor has none. Repeat calibmon init with "
+            "--id COLUMN --replace, and then watch the batches with --again."
         )
     labels, plan = read_late_labels(source, settings, reading), _Plan()
     with scratch() as folder:

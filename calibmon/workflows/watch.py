@@ -26,6 +26,7 @@ from calibmon.workflows.status import with_entries
 class Watched:
     result: Result
     is_new: bool = True
+    is_outdated: bool = False  # it was compared with a reference that has since been replaced
 
 
 class _BaselineChanged(Exception):
@@ -53,12 +54,17 @@ def watch_batch(
     """`scoring` takes the baseline's id, and the folder that becomes the run's artifacts."""
     while True:
         head = monitor.head()
-        if (earlier := _first_result(monitor, source)) is not None:
+        baseline_id, key = head.state.baselines[-1], source.digest
+        earlier = _earlier(monitor, head, key)
+        if earlier is not None and earlier.is_outdated:
+            key += f"-{head.state.baselines[0]}"  # once for each reference
+            is_wanted = monitor.settings(baseline_id).again
+            earlier = _earlier(monitor, head, key) or (None if is_wanted else earlier)
+        if earlier is not None:
             monitor.tell_webhook(head)
             return earlier
-        baseline_id = head.state.baselines[-1]
         with suppress(_BaselineChanged), scratch() as folder:
-            return _add_batch(monitor, scoring(baseline_id, folder), baseline_id, folder)
+            return _add_batch(monitor, scoring(baseline_id, folder), key, baseline_id, folder)
 
 
 def _score_here(monitor: Monitor, source: Readable, baseline_id: str, folder: Path) -> ScoredRows:
@@ -66,16 +72,17 @@ def _score_here(monitor: Monitor, source: Readable, baseline_id: str, folder: Pa
     return score(source, scorer, settings, folder, monitor.basis(baseline_id), optional=("target",))
 
 
-def _first_result(monitor: Monitor, source: Named) -> Watched | None:
-    run_id = monitor.ledger.published("batch", source.digest)
-    return (
-        None
-        if run_id is None
-        else Watched(monitor.ledger.read(run_id).entries[0].result, is_new=False)
-    )
+def _earlier(monitor: Monitor, head: Event, key: str) -> Watched | None:
+    if (run_id := monitor.ledger.published("batch", key)) is None:
+        return None
+    event = monitor.ledger.read(run_id)
+    is_outdated = event.state.baselines[0] != head.state.baselines[0]
+    return Watched(event.entries[0].result, is_new=False, is_outdated=is_outdated)
 
 
-def _add_batch(monitor: Monitor, rows: ScoredRows, baseline_id: str, folder: Path) -> Watched:
+def _add_batch(
+    monitor: Monitor, rows: ScoredRows, key: str, baseline_id: str, folder: Path
+) -> Watched:
     basis, settings = monitor.basis(baseline_id), monitor.settings(baseline_id)
     baseline, source, elsewhere = basis.baseline, rows.source, rows.records.run_id
     finding, evidence = assess(rows, baseline, baseline.model, settings)
@@ -118,6 +125,6 @@ def _add_batch(monitor: Monitor, rows: ScoredRows, baseline_id: str, folder: Pat
         return Change(with_entries(state, (entry,)), (entry,))
 
     outcome = monitor.append(
-        "batch", source.name, source.digest, lambda _: _first_result(monitor, source), prepare
+        "batch", source.name, key, lambda head: head and _earlier(monitor, head, key), prepare
     )
     return Watched(outcome.entries[0].result) if isinstance(outcome, Event) else outcome
