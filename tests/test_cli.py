@@ -237,7 +237,9 @@ def test_the_installed_program_on_mlflows_default_store(tmp_path, lender):
         "ok",
         "Next: calibmon watch --batch FILE\n",
     )
-    assert finish(start("status", cwd=tmp_path, env=environment)).status == 0
+    unread = start("status", cwd=tmp_path, env=environment)
+    unread.stdout.close()
+    assert (unread.wait(120), unread.stderr.read()) == (0, "")
 
 
 def test_help_is_light_and_has_examples():

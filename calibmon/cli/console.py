@@ -40,11 +40,18 @@ class Console:
         """Text that has no record goes to standard error under --json."""
         if not self.as_json:
             encoding = self._output.encoding or "utf-8"
-            click.echo(text.encode(encoding, "backslashreplace").decode(encoding), self._output)
+            self._print(text.encode(encoding, "backslashreplace").decode(encoding))
         elif record is None:
             click.echo(text, err=True)
         else:
-            click.echo(json.dumps(record, allow_nan=False), self._output)
+            self._print(json.dumps(record, allow_nan=False))
+
+    def _print(self, text: str) -> None:
+        try:
+            click.echo(text, self._output)
+        except BrokenPipeError:
+            # A reader such as `head` has left. The work goes on, and the exit status still counts.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())
 
     def show_result(self, result: "Result", **more: Any) -> None:
         record = {
