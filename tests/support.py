@@ -33,7 +33,7 @@ PROGRAMS = Path(sys.executable).parent
 FEATURES = ["income", "age", "debt", "region", "branch"]
 needs_export = pytest.mark.skipif(
     "pt2" not in str(inspect.signature(mlflow.pytorch.log_model)),
-    reason="this MLflow pickles networks",
+    reason="this MLflow cannot export networks",
 )
 
 

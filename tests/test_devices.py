@@ -101,7 +101,11 @@ def test_a_network_exported_on_the_cpu_moves_to_another_device():
 @needs_export
 def test_a_cpu_export_loads_where_cuda_is_reported(tmp_path, monkeypatch):
     mlflow.pytorch.save_model(
-        Positional().eval(), tmp_path / "m", input_example=ROWS[:4], pip_requirements=["torch"]
+        Positional().eval(),
+        tmp_path / "m",
+        input_example=ROWS[:4],
+        pip_requirements=["torch"],
+        serialization_format="pt2",
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(mlflow.exceptions.MlflowException, match="can't be loaded on 'cuda'"):
@@ -139,6 +143,19 @@ def test_statistics_on_cuda(random, classes):
     assert on_card.metrics == approx(
         calibmon.assess(labels, logits=logits, **more).metrics, rel=1e-6, abs=1e-7
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_statistics_where_torch_must_be_deterministic(random, device, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    labels, logits = multiclass(random, 5000)
+    expected = calibmon.assess(labels, logits=logits).metrics
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = calibmon.assess(labels, logits=torch.tensor(logits, device=device)).metrics
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert found == approx(expected, rel=1e-6, abs=1e-7)
 
 
 @pytest.mark.cuda

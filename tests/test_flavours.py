@@ -270,10 +270,37 @@ CASES["torch_images_to_dict"] = lambda: compound(as_dict=True)
 
 
 def onnx_case(zipmap):
-    from skl2onnx import to_onnx
+    """The graph that converters make of a scikit-learn classifier."""
+    from onnx import TensorProto, helper
 
-    model = LogisticRegression().fit(TRAINING.to_numpy(), NAMES[THREE])
-    mlflow.onnx.log_model(to_onnx(model, ARRAY[:1], options={"zipmap": zipmap}), **FAST)
+    names, ml = NAMES.tolist(), "ai.onnx.ml"
+    nodes = [
+        helper.make_node(
+            "LinearClassifier", ["X"], ["output_label", "probabilities"], domain=ml,
+            coefficients=(2 * WEIGHTS.T).ravel().tolist(), intercepts=[0.0] * 3,
+            classlabels_strings=names, post_transform="SOFTMAX",
+        )
+    ]  # fmt: skip
+    scores = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, [None, 3])
+    if zipmap:
+        nodes.append(
+            helper.make_node(
+                "ZipMap",
+                ["probabilities"],
+                ["output_probability"],
+                domain=ml,
+                classlabels_strings=names,
+            )
+        )
+        row = helper.make_map_type_proto(
+            TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+        )
+        scores = helper.make_value_info("output_probability", helper.make_sequence_type_proto(row))
+    rows = helper.make_tensor_value_info("X", TensorProto.FLOAT, [None, 4])
+    labels = helper.make_tensor_value_info("output_label", TensorProto.STRING, [None])
+    graph = helper.make_graph(nodes, "classifier", [rows], [labels, scores])
+    versions = [helper.make_opsetid(ml, 1), helper.make_opsetid("", 17)]
+    mlflow.onnx.log_model(helper.make_model(graph, ir_version=8, opset_imports=versions), **FAST)
     answer = mlflow.pyfunc.load_model("models:/m/1").predict(ARRAY)
 
     def scores_of(answer):
@@ -571,7 +598,9 @@ def test_a_networks_logits_between_0_and_1_are_logits(client, outputs):
         ),
         (lambda: log_sklearn(LinearRegression().fit(TRAINING, TWO), None, "m"), "not a classifier"),
         pytest.param(
-            lambda: mlflow.pytorch.log_model(network(3).train(), input_example=ARRAY[:3], **FAST),
+            lambda: mlflow.pytorch.log_model(
+                network(3).train(), input_example=ARRAY[:3], serialization_format="pt2", **FAST
+            ),
             "training mode",
             marks=needs_export,
         ),

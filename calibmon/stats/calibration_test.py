@@ -23,30 +23,35 @@ class Departure:
 
 def calibration_p_value(cells: Cells) -> float:
     """Of the hypothesis that each outcome happens with the probability that the model gave it."""
-    departures = _departures(cells, cells.log_odds)
-    return min([1.0, *(part.p_value / _SHARES[name] for name, part in departures.items())])
+    parts = _parts(cells, cells.log_odds).items()
+    p_values = (_test(cells, cells.log_odds, part).p_value / _SHARES[name] for name, part in parts)
+    return min([1.0, *p_values])
 
 
 def bend_beyond(cells: Cells, line: Line) -> Departure | None:
     """The part of the miscalibration that the fitted slope and intercept leave."""
-    return _departures(cells, line.intercept.value + line.slope.value * cells.log_odds).get("bend")
+    predictor = line.intercept.value + line.slope.value * cells.log_odds
+    bend = _parts(cells, predictor).get("bend")
+    return None if bend is None else _test(cells, predictor, bend)
 
 
-def _departures(cells: Cells, predictor: Array) -> dict[str, Departure]:
-    information = cells.weight * np.maximum(expit(predictor) * expit(-predictor), 1e-30)
+def _information(cells: Cells, predictor: Array) -> Array:
+    return cells.weight * np.maximum(expit(predictor) * expit(-predictor), 1e-30)
+
+
+def _parts(cells: Cells, predictor: Array) -> dict[str, Array]:
+    """Each part's directions, orthogonal to those of the parts before it."""
     candidates = {
         "shift": np.ones((len(predictor), 1)),
         "slope": cells.log_odds[:, None],
         "bend": spline_basis(cells, cells.log_odds),
     }
-    earlier = np.empty((len(predictor), 0))
-    departures = {}
+    information, earlier, parts = _information(cells, predictor), np.empty((len(predictor), 0)), {}
     for name, columns in candidates.items():
         directions = _orthonormal(columns, earlier, information)
         if directions.size:
-            departures[name] = _test(cells, predictor, directions, float(information.sum()))
-            earlier = np.hstack([earlier, directions])
-    return departures
+            parts[name], earlier = directions, np.hstack([earlier, directions])
+    return parts
 
 
 def _orthonormal(columns: Array, earlier: Array, information: Array) -> Array:
@@ -60,7 +65,7 @@ def _orthonormal(columns: Array, earlier: Array, information: Array) -> Array:
     return columns @ axes[:, real] / np.sqrt(variances[real])
 
 
-def _test(cells: Cells, predictor: Array, directions: Array, information: float) -> Departure:
+def _test(cells: Cells, predictor: Array, directions: Array) -> Departure:
     """The smaller of the score and likelihood-ratio statistics.
 
     With few expected events the first overstates an excess of them, and the second a lack.
@@ -79,4 +84,4 @@ def _test(cells: Cells, predictor: Array, directions: Array, information: float)
     design_effect = float(cells.design_effect(cells.residuals(expected, directions)).mean())
     excess = max(statistic - freedom * design_effect, 0.0)
     p_value = float(chdtrc(freedom, statistic / design_effect)) if design_effect > 0 else 1.0
-    return Departure(p_value, math.sqrt(excess / information))
+    return Departure(p_value, math.sqrt(excess / _information(cells, predictor).sum()))

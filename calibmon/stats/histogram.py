@@ -47,7 +47,10 @@ def sum_by(index: torch.Tensor, values: torch.Tensor, size: int) -> Array:
 
 
 def _bincount(index: torch.Tensor, values: torch.Tensor, size: int) -> torch.Tensor:
-    return torch.bincount(index.flatten(), values.expand_as(index).flatten(), size)
+    index, values = index.flatten(), values.expand_as(index).flatten()
+    if torch.are_deterministic_algorithms_enabled():  # on CUDA, bincount then refuses to run
+        return values.new_zeros(size).index_add_(0, index, values)
+    return torch.bincount(index, values, size)
 
 
 @dataclass(frozen=True)
