@@ -360,11 +360,9 @@ TINY = {
 TINY |= {"id2label": dict(enumerate(NAMES.tolist()))}
 
 
-@case
-def transformers_text():
+def text_pipeline(rows):
     import transformers
 
-    rows = sentences(ROWS)
     words = [
         "[PAD]",
         "[UNK]",
@@ -379,11 +377,13 @@ def transformers_text():
     model = transformers.BertForSequenceClassification(
         transformers.BertConfig(vocab_size=len(words), **TINY)
     ).eval()
-    return transformer_case(
-        transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu"),
-        rows,
-        rows["text"].tolist(),
-    )
+    return transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu")
+
+
+@case
+def transformers_text():
+    rows = sentences(ROWS)
+    return transformer_case(text_pipeline(rows), rows, rows["text"].tolist())
 
 
 @case
@@ -550,6 +550,16 @@ def test_labels_follow_a_correction_that_moves_classes(client, name):
     )
     assert np.ravel(labels).tolist() == probabilities.idxmax(axis=1).tolist()
     assert (probabilities.to_numpy().argmax(1) != found.probabilities.argmax(1)).mean() > 0.1
+
+
+def test_classes_that_share_a_name_stay_apart(client, monkeypatch):
+    monkeypatch.setitem(TINY, "id2label", {0: "ant", 1: "bee", 2: "bee"})
+    rows = sentences(ROWS)
+    mlflow.transformers.log_model(text_pipeline(rows), **FAST)
+    labels = np.resize(["ant", "bee (1)", "bee (2)"], len(rows))
+    assert evaluate("models:/m/1", rows.assign(outcome=labels))["labelled_rows"] == len(rows)
+    with pytest.raises(calibmon.CalibmonError, match=r"Did you mean 'bee \([12]\)'"):
+        evaluate("models:/m/1", rows.assign(outcome=np.resize(["ant", "bee (3)"], len(rows))))
 
 
 def test_a_plain_callable(client, monkeypatch):

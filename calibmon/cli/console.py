@@ -23,6 +23,7 @@ OK, FAULT, BAD_INPUT, ALARM, REFUSED, TEMPORARY = 0, 1, 2, 3, 4, 75
 
 # MLflow would retry a server that is away for minutes; a scheduler is better at that.
 _ENVIRONMENT = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",

@@ -47,7 +47,10 @@ class Scorer:
         if not isinstance(self.flavour, PyTorch | Transformers):
             return 1e-6 if scores.dtype == np.float64 else 1e-3
         module = self.flavour.raw if isinstance(self.flavour, PyTorch) else self.flavour.raw.model
-        return 0.05 if any(weights.element_size() < 4 for weights in module.parameters()) else 1e-3
+        if any(weights.element_size() < 4 for weights in module.parameters()):
+            return 0.05
+        # By default, CUDA's convolutions round their float32 inputs to ten bits.
+        return 0.01 if self.device.type == "cuda" else 1e-3
 
 
 class ModelScorer(Scorer):

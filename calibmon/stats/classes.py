@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calibmon.errors import CalibmonError, listing
+from calibmon.errors import CalibmonError, listing, nearest
 from calibmon.stats.arrays import Array
 
 Label = bool | int | float | str
@@ -171,9 +171,10 @@ def encode_labels(
         if index is None and not allow_unknown:
             raise CalibmonError(
                 f"The label {label!r} in {locate(int(np.argmax(codes == code)))} is not one of "
-                f"the model's classes: {listing(classes)}. Correct it, give the model's classes "
-                "their names with `classes` or, if it is a real new class, count such rows as "
-                "wrong answers with `unknown_labels` set to 'wrong'."
+                f"the model's classes: {listing(classes)}.{nearest(str(label), map(str, classes))} "
+                "Correct it, give the model's classes their names with `classes` or, if it is a "
+                "real new class, count such rows as wrong answers with `unknown_labels` set to "
+                "'wrong'."
             )
         meanings.append(UNKNOWN if index is None else index)
     return np.array([*meanings, UNLABELLED], dtype=np.int64)[codes]

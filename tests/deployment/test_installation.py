@@ -53,28 +53,27 @@ def test_the_main_job_from_a_wheel_an_sdist_and_git(tmp_path):
         for name, value in os.environ.items()
         if not name.startswith(("MLFLOW_TRACKING", "MLFLOW_EXP", "PYTHON"))
     }
-    for index, distribution in enumerate([wheel, sdist, f"git+file://{source}"]):
+    here = {"cwd": tmp_path / "work", "env": variables}
+    here["cwd"].mkdir()
+    run(programs / "python", ROOT / "examples/tutorial/prepare.py", **here)
+    check = (
+        "import importlib.util as u, mlflow.models as m; print(bool(u.find_spec('plugins')), "
+        "bool(u.find_spec('calibmon_evidently')), 'calibmon_drift' in m.list_evaluators())"
+    )
+    for count, distribution in enumerate([wheel, sdist, f"git+file://{source}"], start=1):
         run(programs / "pip", "install", "--force-reinstall", "--no-deps", distribution)
-        folder = tmp_path / f"work{index}"
-        folder.mkdir()
-        run(programs / "python", ROOT / "examples/tutorial/prepare.py", cwd=folder, env=variables)
         for line in (
             (
-                "init --model models:/fraud/1 --reference holdout.csv --target outcome --positive "
-                "fraud"
+                f"init --name m{count} --model models:/fraud/1 --reference holdout.csv --target "
+                "outcome"
             ),
             "watch --batch new.csv --evidently always",
             "recalibrate",
         ):
-            run(programs / "calibmon", *line.split(), cwd=folder, env=variables)
-        assert list(folder.rglob("evidently.html")) and list(folder.rglob("report.html"))
-        check = (
-            "import calibmon_evidently, importlib.util as u, mlflow.models as m; "
-            "print(u.find_spec('plugins'), m.list_evaluators())"
-        )
-        assert run(programs / "python", "-c", check, cwd=folder).startswith(
-            "None ["
-        ) and "calibmon_drift" in run(programs / "python", "-c", check, cwd=folder)
+            run(programs / "calibmon", *line.split(), **here)
+        assert len(list(here["cwd"].rglob("evidently.html"))) == count
+        assert len(list(here["cwd"].rglob("report.html"))) == 3 * count
+        assert run(programs / "python", "-c", check, **here) == "False True True\n"
 
 
 def sklearn_model(lender):

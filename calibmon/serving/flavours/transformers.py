@@ -1,6 +1,7 @@
 """Transformers pipelines for text and image classification."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +29,10 @@ class Transformers(Flavour):
                 f"The model's problem type is {config.problem_type!r}, not one label a row."
             )
         self.takes_images = kind == "ImageClassificationPipeline"
-        self._names = [config.id2label[index] for index in range(config.num_labels)]
+        names = [config.id2label[index] for index in range(config.num_labels)]
+        # ImageNet has two classes called crane.
+        counts = Counter(names)
+        self._names = [n if counts[n] == 1 else f"{n} ({index})" for index, n in enumerate(names)]
         self._lock = threading.Lock()
 
     def prepare(self, data: Any) -> list[Any]:
