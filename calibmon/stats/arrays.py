@@ -32,6 +32,11 @@ def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
     return np.divide(numerator, denominator, out=result, where=denominator > 0)
 
 
+def softplus(values: Array) -> Array:
+    """log(1 + exp(values)), several times as fast as `numpy.logaddexp` gives it."""
+    return np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values)))
+
+
 def device_for_sums(device: torch.device) -> torch.device:
     """Apple's GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device

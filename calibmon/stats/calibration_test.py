@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc, expit
 
-from calibmon.stats.arrays import Array
+from calibmon.stats.arrays import Array, softplus
 from calibmon.stats.cells import Cells
 from calibmon.stats.logistic import Line
-from calibmon.stats.spline import spline_basis
 
 # Each part's share of the error rate.
 _SHARES = {"shift": 0.4, "slope": 0.4, "bend": 0.2}
@@ -44,7 +43,7 @@ def _parts(cells: Cells, predictor: Array) -> dict[str, Array]:
     candidates = {
         "shift": np.ones((len(predictor), 1)),
         "slope": cells.log_odds[:, None],
-        "bend": spline_basis(cells, cells.log_odds),
+        "bend": cells.spline_basis(cells.log_odds),
     }
     information, earlier, parts = _information(cells, predictor), np.empty((len(predictor), 0)), {}
     for name, columns in candidates.items():
@@ -75,10 +74,7 @@ def _test(cells: Cells, predictor: Array, directions: Array) -> Departure:
     step = directions @ score
     reach = min(1.0, 1 / max(float(np.abs(step).max()), 1e-300))
     moves = np.geomspace(reach / 4, 1, 12)[:, None] * step
-    gains = (
-        moves @ positives
-        - (np.logaddexp(0, predictor + moves) - np.logaddexp(0, predictor)) @ cells.weight
-    )
+    gains = moves @ positives - (softplus(predictor + moves) - softplus(predictor)) @ cells.weight
     statistic = max(min(float(score @ score), 2 * float(gains.max())), 0.0)
     freedom = directions.shape[1]
     design_effect = float(cells.design_effect(cells.residuals(expected, directions)).mean())

@@ -5,12 +5,14 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.interpolate import CubicSpline
 
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.estimate import critical_value
 from calibmon.stats.histogram import Histogram, cell_count
 
 OUTCOMES = np.array([0.0, 1.0])
+_KNOT_SHARES = [0.05, 0.275, 0.5, 0.725, 0.95]
 
 
 class Cells:
@@ -107,6 +109,18 @@ class Cells:
             np.cumsum(self.weight), np.multiply(shares, self.total * (1 - 1e-9))
         )
         return self.log_odds[ranks]
+
+    def spline_basis(self, log_odds: Array) -> Array:
+        """A column per knot; cubic between the outer knots and straight beyond them."""
+        if (spline := self._spline) is None:
+            return np.empty((len(log_odds), 0))
+        inside = np.clip(log_odds, spline.x[0], spline.x[-1])
+        return spline(inside) + spline(inside, 1) * (log_odds - inside)[:, None]
+
+    @cached_property
+    def _spline(self) -> CubicSpline | None:
+        knots = np.unique(self.quantiles(_KNOT_SHARES))
+        return CubicSpline(knots, np.eye(len(knots)), bc_type="natural") if len(knots) > 2 else None
 
     def exact_rows(self) -> tuple[Array, Array, Array, Array] | None:
         """Rank, probability, outcome and weight of every row, while they are few enough to keep."""

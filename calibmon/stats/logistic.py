@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from calibmon.errors import Undefined
 from calibmon.stats import estimate
-from calibmon.stats.arrays import Array
+from calibmon.stats.arrays import Array, softplus
 from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate
 
@@ -88,7 +88,7 @@ def maximise_likelihood(cells: Cells, features: Array) -> Array:
     _, weight, positives = cells.nodes
 
     def loss(predictor: Array) -> float:
-        return float(weight @ np.logaddexp(0, predictor) - positives @ predictor)
+        return float(weight @ softplus(predictor) - positives @ predictor)
 
     coefficients, predictor = np.zeros(features.shape[1]), np.zeros(len(weight))
     current = loss(predictor)

@@ -2,31 +2,18 @@
 
 import numpy as np
 import pandas as pd
-from scipy.interpolate import CubicSpline
 from scipy.special import expit
 
 from calibmon.errors import Undefined
-from calibmon.stats.arrays import Array
 from calibmon.stats.cells import Cells
 from calibmon.stats.logistic import maximise_likelihood, standard_errors
 
-_KNOT_SHARES = [0.05, 0.275, 0.5, 0.725, 0.95]
 _LEAST_OF_EACH_OUTCOME = 25
-
-
-def spline_basis(cells: Cells, log_odds: Array) -> Array:
-    """A column per knot; cubic between the outer knots and straight beyond them."""
-    knots = np.unique(cells.quantiles(_KNOT_SHARES))
-    if len(knots) < 3:
-        return np.empty((len(log_odds), 0))
-    spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
-    inside = np.clip(log_odds, knots[0], knots[-1])
-    return spline(inside) + spline(inside, 1) * (log_odds - inside)[:, None]
 
 
 def smooth_curve(cells: Cells) -> pd.DataFrame | None:
     """Observed against predicted probability with a pointwise band, given enough rows."""
-    features = spline_basis(cells, cells.nodes[0])
+    features = cells.spline_basis(cells.nodes[0])
     if (
         not features.size
         or cells.by_outcome.sum(0).min() < _LEAST_OF_EACH_OUTCOME * cells.typical_weight
@@ -42,7 +29,7 @@ def smooth_curve(cells: Cells) -> pd.DataFrame | None:
     grid = np.union1d(
         np.union1d(by_share, even), np.clip(np.linspace(-5, 5, 41), even[0], even[-1])
     )
-    at_grid = spline_basis(cells, grid)
+    at_grid = cells.spline_basis(grid)
     fitted = at_grid @ coefficients
     margin = cells.critical * standard_errors(cells, features, features @ coefficients, at_grid)
     columns = {
