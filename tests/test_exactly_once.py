@@ -168,6 +168,18 @@ def test_racing_processes_on_a_new_store_lose_and_double_nothing(
     assert history(client, "raced") == history(client, "calm")
 
 
+def test_publishing_again_repeats_no_chart_point_in_a_file_store(
+    use_store, files, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = use_store(f"file://{tmp_path}/mlruns")
+    cli(f"{SAVED} --name filed")
+    run_id = cli("watch --batch inbox/day0.csv").one["run_id"]
+    published = history(client, "filed")
+    client.update_run(run_id, status="RUNNING")
+    assert history(client, "filed") == published
+
+
 def test_racing_processes_with_different_batches_all_get_in(client, files):
     cli(f"{SAVED} --name raced")
     outcomes = [

@@ -4,7 +4,7 @@ import getpass
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +13,7 @@ import mlflow
 import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Metric
 from mlflow.utils.uri import is_local_uri
 
 from calibmon.credentials import without_credentials
@@ -59,6 +60,16 @@ class _FileStoreClient:
                 return getattr(self._client, name)(*arguments, **options)
 
         return in_turn
+
+    def log_batch(self, run_id: str, metrics: Sequence[Metric] = (), **rest: Any) -> None:
+        """A database ignores metrics that it already holds, where this store would repeat them."""
+        with self._lock:
+            if metrics:
+                last = metrics[-1]
+                held = self._client.get_metric_history(run_id, last.key)
+                if any((m.step, m.timestamp) == (last.step, last.timestamp) for m in held):
+                    metrics = ()
+            self._client.log_batch(run_id, metrics, **rest)
 
 
 def machine_lock(purpose: str) -> FileLock:
