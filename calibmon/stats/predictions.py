@@ -124,6 +124,7 @@ def block_slices(scores: torch.Tensor, least_values: int = 0) -> Iterator[slice]
 def _block_rows(scores: torch.Tensor, least_values: int) -> int:
     if not scores.is_cuda:
         return max(_CPU_BLOCK_VALUES, least_values) // max(2, scores.shape[1])
-    card = torch.cuda.get_device_properties(scores.device).total_memory
-    room = (card - torch.cuda.memory_allocated(scores.device)) // _DEVICE_BYTES_PER_VALUE
+    card = scores.device
+    cached = torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    room = (torch.cuda.mem_get_info(card)[0] + cached) // _DEVICE_BYTES_PER_VALUE
     return min(room, _DEVICE_BLOCK_VALUES) // max(16, scores.shape[1])
