@@ -161,9 +161,8 @@ def test_beside_the_built_in_evaluator(logged):
 
 
 def test_listing_the_classes_in_another_order_swaps_nothing(logged):
-    assert evaluate("models:/loans/1", DATA, classes=["repaid", "default"]) == evaluate(
-        "models:/loans/1", DATA
-    )
+    reordered = evaluate("models:/loans/1", DATA, classes=["repaid", "default"])
+    assert reordered == approx(evaluate("models:/loans/1", DATA), rel=1e-9)
 
 
 def test_an_unknown_setting_suggests_the_nearest(logged):

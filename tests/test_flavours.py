@@ -50,6 +50,12 @@ class Case:
 CASES = {}
 
 
+@pytest.fixture(autouse=True)
+def load_on_the_cpu(monkeypatch):
+    """MLflow refuses a CPU export where there is a GPU. calibmon still scores on the GPU."""
+    monkeypatch.setenv("MLFLOW_DEFAULT_PREDICTION_DEVICE", "cpu")
+
+
 def case(build):
     CASES[build.__name__] = build
     return build
@@ -470,7 +476,9 @@ def test_flavour(client, name):
     given = found.rows if found.served_input is None else found.served_input
     point = ["ece", "slope", "intercept", "brier", "log_loss", "auroc", "temperature"]
     native = calibmon.assess(index, probabilities=found.probabilities).metrics
-    native = approx([native[metric] for metric in point], rel=1e-6, abs=1e-6)
+    # The texts repeat, and a GPU's rounding breaks the ties that the AUROC counts as halves.
+    tolerance = 1e-3 if name == "transformers_text" and torch.cuda.is_available() else 1e-6
+    native = approx([native[metric] for metric in point], rel=tolerance, abs=tolerance)
 
     metrics = evaluate("models:/m/1", frame, register=True)
     assert [metrics[metric] for metric in point] == native

@@ -58,7 +58,10 @@ def test_any_order_ends_as_if_the_labels_had_come_with_the_rows(client, monitor)
     )
     for index, batch in enumerate(BATCHES):
         watch(batch, f"day{index}.csv")
-    assert state(client) == state(client, "direct")
+    alarms, pending, runs = state(client, "direct")
+    # A GPU adds in no fixed order.
+    close = [(approx(metrics, rel=1e-9), status) for metrics, status in runs]
+    assert state(client) == (alarms, pending, close)
     assert [alarm["kind"] for alarm in state(client)[0]] == ["calibration"]
 
 

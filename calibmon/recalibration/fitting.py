@@ -57,7 +57,7 @@ def _with_class_biases(predictions: Predictions, fit_scale: bool) -> Parameters:
             losses = torch.nn.functional.cross_entropy(
                 logits, block.on_device(block.labels), reduction="none"
             )
-            loss = losses @ block.on_device(block.weight_array()) / unit
+            loss = losses @ block.device_weights() / unit
             loss.backward()
             total += loss.item()
         assert parameters.grad is not None

@@ -96,6 +96,6 @@ def _influence_totals(influence: Array, predictions: Predictions) -> Totals:
         assert forecasts is not None
         happened = class_outcomes(block.on_device(block.labels), len(influence))
         values = lookup[slot_of(forecasts, happened, COARSE)].sum(1)
-        return Totals.of({"auroc": values}, block.on_device(block.weight_array()), block.clusters)
+        return Totals.of({"auroc": values}, block.device_weights(), block.clusters)
 
     return add_up(map(of_block, predictions.where(predictions.labels != UNLABELLED).blocks()))

@@ -132,9 +132,17 @@ def add_sparse(
     """Add two arrays whose second axis follows rising keys."""
     both = np.sort(np.concatenate([keys, other_keys]), kind="stable")
     union = both[np.diff(both, prepend=-1) > 0]
-    added = np.zeros((len(sums), len(union), *sums.shape[2:]))
-    added[:, np.searchsorted(union, keys)] = sums
-    added[:, np.searchsorted(union, other_keys)] += other_sums
+
+    def spread(own_keys: Array, own_sums: Array) -> Array:
+        # Gathering is several times as fast as assigning to scattered places.
+        sources = np.full(len(union), -1)
+        sources[np.searchsorted(union, own_keys)] = np.arange(len(own_keys))
+        spread_out = np.take(own_sums, sources, axis=1, mode="clip")
+        spread_out[:, sources < 0] = 0
+        return spread_out
+
+    added = spread(keys, sums)
+    added += spread(other_keys, other_sums)
     return union, added
 
 

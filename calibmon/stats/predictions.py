@@ -85,6 +85,11 @@ class Predictions:
     def weight_array(self) -> Array:
         return np.ones(len(self)) if self.weights is None else self.weights
 
+    def device_weights(self) -> torch.Tensor:
+        if self.weights is None:
+            return self.scores.new_ones(len(self), dtype=torch.float64)
+        return self.on_device(self.weights)
+
     def on_device(self, values: Array) -> torch.Tensor:
         return to_tensor(values).to(self.scores.device)
 

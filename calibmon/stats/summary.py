@@ -99,7 +99,7 @@ def _summarise_block(block: Predictions, bins: int) -> Summary:
 
 
 def _summarise_confidence(block: Predictions, rows: Rows) -> ConfidenceSummary:
-    weights = block.on_device(block.weight_array())
+    weights = block.device_weights()
     values = {
         "confidence": rows.confidence,
         "high_confidence": rows.confidence > HIGH_CONFIDENCE,
@@ -111,7 +111,7 @@ def _summarise_confidence(block: Predictions, rows: Rows) -> ConfidenceSummary:
 
 def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
     assert block.novelty is not None
-    weights, p_values = block.on_device(block.weight_array()), block.on_device(block.novelty)
+    weights, p_values = block.device_weights(), block.on_device(block.novelty)
     flagged = p_values <= FLAG_LEVEL
     values = {
         "flagged": flagged,
@@ -125,7 +125,7 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
 
 
 def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSummary:
-    labels, weights = block.on_device(block.labels), block.on_device(block.weight_array())
+    labels, weights = block.on_device(block.labels), block.device_weights()
     happened, correct = rows.happened(labels, block.scale), labels == rows.predicted
     probability = rows.event.probability[:, 0]
     residual, lean = happened.double() - probability, 1 - 2 * probability

@@ -29,7 +29,7 @@ def event_cells(predictions: Predictions) -> Cells:
     def histogram(block: Predictions) -> Histogram:
         rows = describe_rows(block)
         happened = rows.happened(block.on_device(block.labels), block.scale)[:, None]
-        weights = block.on_device(block.weight_array())
+        weights = block.device_weights()
         return Histogram.of(rows.event, happened, weights, FINE, block.clusters)
 
     return Cells(add_up(map(histogram, predictions.blocks())))
@@ -164,6 +164,4 @@ def _series(rows: Predictions, scale: float) -> Totals:
             )
     cumulants[0] -= true
     values = {f"term {power}": cumulants[power] / math.factorial(power) for power in range(_TERMS)}
-    return Totals.of(
-        values | {"wrong": true < 0}, rows.on_device(rows.weight_array()), rows.clusters
-    )
+    return Totals.of(values | {"wrong": true < 0}, rows.device_weights(), rows.clusters)
