@@ -33,7 +33,7 @@ def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
 
 
 def softplus(values: Array) -> Array:
-    """log(1 + exp(values)), several times as fast as `numpy.logaddexp` gives it."""
+    """log(1 + exp(values)), faster than `numpy.logaddexp` gives it."""
     return np.maximum(values, 0) + np.log1p(np.exp(-np.abs(values)))
 
 

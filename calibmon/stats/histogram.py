@@ -134,7 +134,7 @@ def add_sparse(
     union = both[np.diff(both, prepend=-1) > 0]
 
     def spread(own_keys: Array, own_sums: Array) -> Array:
-        # Gathering is several times as fast as assigning to scattered places.
+        # Gathering is faster than assigning to scattered places.
         sources = np.full(len(union), -1)
         sources[np.searchsorted(union, own_keys)] = np.arange(len(own_keys))
         spread_out = np.take(own_sums, sources, axis=1, mode="clip")

@@ -39,13 +39,16 @@ def pin(client: MlflowClient, uri: str) -> ModelRef:
         )
     named = re.fullmatch(r"models:/+([^/@]+)(?:/([^/]+)|@(.+))/?", uri)
     if named is None:
-        is_local = not re.match(r"\w\w+:", uri)
-        if not Path(uri).exists() if is_local else re.fullmatch(r"models:/+(?!m-)[^/]*/?", uri):
-            raise CalibmonError(
-                f"There is no model {uri!r}. Write models:/NAME/VERSION, models:/NAME@ALIAS, a "
-                "logged model's URI, or the path of a saved model's folder."
-            )
-        return ModelRef(str(Path(uri).resolve()) if is_local else uri)
+        if re.match(r"\w\w+:", uri):
+            lacks_version = re.fullmatch(r"models:/+(?!m-)[^/]*/?", uri)
+            if not lacks_version:
+                return ModelRef(uri)
+        elif Path(uri).exists():
+            return ModelRef(str(Path(uri).resolve()))
+        raise CalibmonError(
+            f"There is no model {uri!r}. Write models:/NAME/VERSION, models:/NAME@ALIAS, a "
+            "logged model's URI, or the path of a saved model's folder."
+        )
     name, number, alias = named.groups()
     try:
         if alias:

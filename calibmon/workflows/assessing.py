@@ -8,7 +8,7 @@ from calibmon.stats.measure import measure_with_summaries
 from calibmon.stats.report import Options, Report
 from calibmon.store.basis import Basis
 from calibmon.store.formats import Baseline, ModelRef
-from calibmon.workflows.provenance import provenance_of
+from calibmon.workflows.provenance import provenance_of, with_counts
 from calibmon.workflows.scored import ScoredRows
 
 
@@ -30,7 +30,7 @@ def assess(
     rows: ScoredRows, baseline: Baseline | None, model: ModelRef | None, settings: Settings
 ) -> tuple[Finding, Evidence]:
     report, evidence = measure_batch(rows.records, baseline, settings)
-    facts = provenance_of(rows, report, model, settings)
+    facts = with_counts(provenance_of(rows, model, settings), report)
     if baseline is not None:
         facts["reference"] = baseline.data_name
     strange = rows.harvest.strange

@@ -28,7 +28,7 @@ from calibmon.store.formats import HELD_OUT_FILE
 from calibmon.store.models import LoadedModel
 from calibmon.store.packaging import save_corrected
 from calibmon.store.runs import Run
-from calibmon.workflows.provenance import provenance, with_counts
+from calibmon.workflows.provenance import with_counts
 from calibmon.workflows.scored import ScoredRows
 
 _CHECKED_ROWS = 200
@@ -53,13 +53,13 @@ class Material:
         model: LoadedModel | None,
         scorer: Scorer,
         basis: Basis | None,
-        settings: Settings,
+        provenance: dict[str, str],
     ) -> "Material":
-        source, reading, ref = rows.source, rows.records.reading, model.ref if model else None
         table = pa.concat_tables(read_tables(rows.records.path))
-        facts = provenance(source.name, source.digest, reading, rows.device, ref, settings)
         profile = basis.profile if basis else None
-        return cls(table, reading, model, scorer, rows.harvest.sample, profile, facts)
+        return cls(
+            table, rows.records.reading, model, scorer, rows.harvest.sample, profile, provenance
+        )
 
 
 @dataclass(frozen=True)

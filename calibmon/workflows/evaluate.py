@@ -69,7 +69,7 @@ def evaluate(
         metrics["alarms"] = len(alarms)
     if settings.register:
         basis = make_basis(rows, ref, settings)[0] if own_profile else basis
-        material = Material.of(rows, model, scorer, basis, settings)
+        material = Material.of(rows, model, scorer, basis, finding.provenance)
         outcome = correct(
             material, settings, run, folder / _RECALIBRATION, f"{under}/{_RECALIBRATION}"
         )

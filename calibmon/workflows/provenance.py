@@ -44,10 +44,6 @@ def with_counts(facts: dict[str, str], report: Report) -> dict[str, str]:
     }
 
 
-def provenance_of(
-    rows: ScoredRows, report: Report, model: ModelRef | None, settings: Settings
-) -> dict[str, str]:
+def provenance_of(rows: ScoredRows, model: ModelRef | None, settings: Settings) -> dict[str, str]:
     source, reading = rows.source, rows.records.reading
-    return with_counts(
-        provenance(source.name, source.digest, reading, rows.device, model, settings), report
-    )
+    return provenance(source.name, source.digest, reading, rows.device, model, settings)

@@ -26,7 +26,7 @@ from calibmon.workflows.correcting import Material, Recalibrated, correct
 from calibmon.workflows.history import batch_runs, current_entries, download_rows, parse_since
 from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.presenting import links_for, now
-from calibmon.workflows.provenance import provenance
+from calibmon.workflows.provenance import provenance, provenance_of
 from calibmon.workflows.reference import make_basis
 from calibmon.workflows.scored import score, scorer_for
 
@@ -73,7 +73,7 @@ def _without_monitor(settings: Settings, source: Source | None, folder: Path) ->
     ref, scorer = model.ref if model else None, scorer_for(model, settings)
     rows = score(source, scorer, settings, folder, builds_profile=settings.abstain)
     basis = make_basis(rows, ref, settings)[0] if settings.abstain else None
-    return Material.of(rows, model, scorer, basis, settings)
+    return Material.of(rows, model, scorer, basis, provenance_of(rows, ref, settings))
 
 
 def _from_monitor(
@@ -86,7 +86,8 @@ def _from_monitor(
             raise CalibmonError("Name the column of labels with --target.")
         unprofiled = replace(basis, profile=None)  # a correction needs no novelty scores
         rows = score(source, scorer, settings, folder, unprofiled, optional=("id",))
-        return Material.of(rows, model, scorer, basis, settings)
+        facts = provenance_of(rows, basis.baseline.model, settings)
+        return Material.of(rows, model, scorer, basis, facts)
     paths, name = _stored_rows(monitor, head, settings, folder)
     digest = hashlib.sha256("".join(Source.of(path).digest for path in paths).encode()).hexdigest()
     tables = [

@@ -23,7 +23,7 @@ from calibmon.stats.measure import measure_with_summaries
 from calibmon.stats.report import Options, Reference, Report
 from calibmon.store.basis import Basis
 from calibmon.store.formats import Baseline, ModelRef
-from calibmon.workflows.provenance import provenance_of
+from calibmon.workflows.provenance import provenance_of, with_counts
 from calibmon.workflows.scored import ScoredRows, score
 
 
@@ -55,7 +55,7 @@ def make_basis(
         rows.source.name,
         fitted is not None,
     )
-    facts = provenance_of(rows, report, model, settings)
+    facts = with_counts(provenance_of(rows, model, settings), report)
     basis = Basis(baseline, fitted[0] if fitted else None, rows.harvest.sample)
     return basis, Finding(rows.source.name, report, facts, notes=notes)
 
