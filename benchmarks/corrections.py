@@ -57,7 +57,7 @@ def main() -> None:
         for kind, classifier in classifiers.items():
             model = tabular(classifier).fit(features.iloc[training], labels[training])
             scores, truth = model.predict_proba(features.iloc[rest]), labels[rest]
-            scale = calibmon.assess(truth, probabilities=scores, resamples=0).scale
+            scale = calibmon.assess(truth, probabilities=scores, resamples=0).score_spec
             none = Correction("probabilities", scale.classes, scale.positive, scale.epsilon)
             trial = try_correction(
                 Predictions(torch.tensor(scores), scale, truth), none, None, Settings(method="auto")

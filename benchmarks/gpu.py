@@ -14,7 +14,7 @@ from calibmon.scoring.device import resolve_device
 from calibmon.scoring.network import ChunkedRunner
 from calibmon.serving.flavours.network import Network
 from calibmon.stats.measure import measure
-from calibmon.stats.predictions import Predictions, Scale
+from calibmon.stats.predictions import Predictions, ScoreSpec
 from calibmon.stats.report import Options
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import check_scores
@@ -55,7 +55,7 @@ def resnet50() -> nn.Module:
 def checked(logits: torch.Tensor, labels: Any) -> Predictions:
     """What `calibmon.assess` makes of its arguments, less the settings, which need pydantic."""
     check_scores(logits, "logits")
-    return Predictions(logits, Scale("logits", tuple(range(logits.shape[1])), None, 0), labels)
+    return Predictions(logits, ScoreSpec("logits", tuple(range(logits.shape[1])), None, 0), labels)
 
 
 def awaited(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 from scipy.special import expit
 
-from calibmon.alarms.watchman import Standing, Watchman
+from calibmon.alarms.rules import AlarmRules, AlarmState
 from calibmon.settings import Settings
-from calibmon.stats.groups import summarise_groups
-from calibmon.stats.predictions import Predictions, Scale
+from calibmon.stats.grouping import summarise_groups
+from calibmon.stats.predictions import Predictions, ScoreSpec
 
-SCALE = Scale("logits", (0, 1), 1, 0)
+SCALE = ScoreSpec("logits", (0, 1), 1, 0)
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,10 @@ class Stream:
             np.arange(reference_rows) < half, np.nan, as_strange / len(self._held_out)
         )
         summaries = summarise_groups(Settings.bins, replace(reference, novelty=p_values))
-        self._watchman = Watchman.of(summaries, SCALE, Settings.false_alarm_rate)
-        self._standing, self._position = Standing(), 0
+        self._watchman = AlarmRules.of(summaries, SCALE, Settings.false_alarm_rate)
+        self._standing, self._position = AlarmState(), 0
 
-    def add(self, world: World, rows: int) -> Standing:
+    def add(self, world: World, rows: int) -> AlarmState:
         batch = world.draw(rows, self._random)
         as_strange = len(self._held_out) - np.searchsorted(self._held_out, batch.novelty)
         batch = replace(batch, novelty=(as_strange + 1) / (len(self._held_out) + 1))
@@ -79,5 +79,5 @@ class Stream:
         )
         return self._standing
 
-    def run(self, world: World, rows: int, batches: int) -> Standing:
+    def run(self, world: World, rows: int, batches: int) -> AlarmState:
         return [self.add(world, rows) for _ in range(batches)][-1]

@@ -12,9 +12,9 @@ from calibmon.errors import CalibmonError, Undefined
 from calibmon.settings import Settings, parse_settings
 from calibmon.stats.arrays import to_array, to_tensor
 from calibmon.stats.classes import Label, classes_in_names, encode_labels, factorize, settle_classes
-from calibmon.stats.groups import as_groups
+from calibmon.stats.grouping import as_groups
 from calibmon.stats.measure import measure
-from calibmon.stats.predictions import Output, Predictions, Scale
+from calibmon.stats.predictions import Output, Predictions, ScoreSpec
 from calibmon.stats.report import Options, Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
@@ -94,7 +94,7 @@ def fit_temperature(
         found = find_temperature(predictions)
     except Undefined as reason:
         raise Undefined(f"The temperature is undefined: {reason}.") from None
-    return TemperatureFit(found.value, found.low, found.high, predictions.scale.epsilon)
+    return TemperatureFit(found.value, found.low, found.high, predictions.score_spec.epsilon)
 
 
 def _predictions(
@@ -125,7 +125,7 @@ def _predictions(
         )
     return Predictions(
         scores,
-        Scale(output, classes, positive, epsilon),
+        ScoreSpec(output, classes, positive, epsilon),
         encode_labels(codes, distinct, classes, allow_unknown=settings.unknown_labels == "wrong"),
         weights,
         None if clusters is None else cluster_keys(_column(clusters, "clusters", rows)),

@@ -20,7 +20,7 @@ import calibmon
 from calibmon import CalibmonError
 from calibmon.inputs import delimited
 from calibmon.inputs.batches import BatchReader, expected_names
-from calibmon.inputs.columns import Column, Expectation
+from calibmon.inputs.columns import Column, InputSchema
 from calibmon.inputs.sources import Source, batches_in
 from calibmon.settings import parse_settings
 from support import FEATURES, cli, loans
@@ -39,9 +39,9 @@ COLUMNS = (
 
 def read(path, columns=COLUMNS, **given):
     settings = parse_settings({"target": "outcome", "id": "loan", "time": "day"} | given)
-    expectation = Expectation(columns)
-    table = Source.of(path).open(expected_names(expectation, settings, ()), settings)
-    batches = list(BatchReader(table, expectation, settings))
+    input_schema = InputSchema(columns)
+    table = Source.of(path).open(expected_names(input_schema, settings, ()), settings)
+    batches = list(BatchReader(table, input_schema, settings))
     return pd.concat([b.features for b in batches], ignore_index=True), pd.concat(
         [b.facts for b in batches], ignore_index=True
     )

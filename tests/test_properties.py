@@ -9,8 +9,8 @@ from scipy.special import softmax
 
 import calibmon
 from calibmon.serving.correction import Correction
-from calibmon.stats.measurement import Measurement
-from calibmon.stats.predictions import Predictions, Scale, add_up
+from calibmon.stats.metrics import Metrics
+from calibmon.stats.predictions import Predictions, ScoreSpec, add_up
 from calibmon.stats.report import Options
 from calibmon.stats.summary import summarise
 from support import multiclass
@@ -100,7 +100,7 @@ def test_the_unit_of_the_weights_changes_no_interval(case):
 def test_summaries_of_chunks_add_up(case, step):
     random, labels, logits = case
     count = logits.shape[1]
-    scale = Scale("logits", tuple(range(count)), 1 if count == 2 else None, 0)
+    scale = ScoreSpec("logits", tuple(range(count)), 1 if count == 2 else None, 0)
     whole = Predictions(
         torch.tensor(logits),
         scale,
@@ -109,7 +109,7 @@ def test_summaries_of_chunks_add_up(case, step):
     )
     chunks = [summarise(whole.take(slice(at, at + step)), 12) for at in range(0, len(labels), step)]
     at_once, added = (
-        Measurement(s, scale, Options(12, 200, 0)).report().metrics
+        Metrics(s, scale, Options(12, 200, 0)).report().metrics
         for s in (summarise(whole, 12), add_up(chunks))
     )
     assert added == approx(at_once, rel=1e-5, abs=1e-6)
@@ -135,7 +135,7 @@ def test_serving_and_statistics_read_probabilities_alike(case):
     p, count = random.multinomial(20, softmax(logits, axis=1)) / 20, logits.shape[1]
     report = calibmon.assess(labels, probabilities=p)
     correction = Correction(
-        "probabilities", tuple(range(count)), report.scale.positive, report.scale.epsilon
+        "probabilities", tuple(range(count)), report.score_spec.positive, report.score_spec.epsilon
     )
     assert -correction.uncorrected_logits(p)[np.arange(len(p)), labels].mean() == approx(
         report.metrics["log_loss"]

@@ -21,20 +21,20 @@ from calibmon.recalibration.judging import try_correction
 from calibmon.recalibration.split import split_rows
 from calibmon.serving.correction import Correction
 from calibmon.settings import parse_settings
-from calibmon.stats.groups import as_groups
-from calibmon.stats.predictions import Predictions, Scale
+from calibmon.stats.grouping import as_groups
+from calibmon.stats.predictions import Predictions, ScoreSpec
 from support import FEATURES, binary, cli, evaluate, loans, log_sklearn, multiclass, watch
 
 
 def predictions(labels, logits, **more):
     logits = np.reshape(logits, (len(labels), -1))
     count = max(2, logits.shape[1])
-    scale = Scale("logits", tuple(range(count)), 1 if count == 2 else None, 0)
+    scale = ScoreSpec("logits", tuple(range(count)), 1 if count == 2 else None, 0)
     return Predictions(torch.tensor(logits), scale, labels, **more)
 
 
 def trial(rows, **settings):
-    none = Correction("logits", rows.scale.classes, rows.scale.positive, 0)
+    none = Correction("logits", rows.score_spec.classes, rows.score_spec.positive, 0)
     return try_correction(rows, none, None, parse_settings(settings))
 
 

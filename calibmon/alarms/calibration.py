@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, xlogy
 
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
-from calibmon.alarms.detector import Findings
+from calibmon.alarms.detector import WindowTests
 from calibmon.errors import Undefined
 from calibmon.stats.arrays import Array
 from calibmon.stats.cells import Cells
@@ -27,7 +27,6 @@ class CalibrationDetector:
     """
 
     material: ClassVar[float] = 0.15  # root mean square, in log-odds
-    width: ClassVar[int] = 9
 
     intercept: float
     slope: float
@@ -82,7 +81,7 @@ class CalibrationDetector:
             cells.design_effect(cells.residuals(expected, powers[:, :2])).max()
         )
 
-    def test(self, windows: Array) -> Findings:
+    def test(self, windows: Array) -> WindowTests:
         information, change, skew = self._change(windows)
         reference = _matrices(np.array([self.information]))
         covariance = np.linalg.inv(information) + np.linalg.inv(reference)
@@ -96,7 +95,7 @@ class CalibrationDetector:
         )
         worsening = np.maximum(_square(before + change, metric) - _square(before, metric), 0)
         effect = np.sqrt(np.minimum(_square(change, metric), worsening))
-        return Findings(effect, 1 / np.sqrt(information[:, 0, 0]), np.exp(-statistic / 2))
+        return WindowTests(effect, 1 / np.sqrt(information[:, 0, 0]), np.exp(-statistic / 2))
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
         (information,), (change,), (skew,) = self._change(evidence[None])

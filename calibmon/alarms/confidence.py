@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from calibmon.alarms.clustering import borrowed_rows, correlation_of
-from calibmon.alarms.detector import Findings
+from calibmon.alarms.detector import WindowTests
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.drift import Confidence
 from calibmon.stats.summary import Summary
@@ -22,7 +22,6 @@ class ConfidenceDetector:
     """
 
     material: ClassVar[float] = 0.1  # the share of rows that has moved across a quantile
-    width: ClassVar[int] = 2 + 2 * len(_SHARES)
 
     cells: tuple[int, ...]
     shares: tuple[float, ...]
@@ -56,11 +55,11 @@ class ConfidenceDetector:
         rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("confidence")
         return rows * np.array([1, totals.mean("confidence"), *shares])
 
-    def test(self, windows: Array) -> Findings:
+    def test(self, windows: Array) -> WindowTests:
         rows = windows[:, 0]
         gap = np.abs(ratio(windows[:, 2:], windows[:, :1]) - self.shares).max(1)
         paired_rows = rows * self.effective_rows / (rows + self.effective_rows)
-        return Findings(
+        return WindowTests(
             gap, ratio(np.array(0.5), np.sqrt(rows), np.inf), 2 * np.exp(-2 * paired_rows * gap**2)
         )
 

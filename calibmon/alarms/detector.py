@@ -10,7 +10,7 @@ Kind = Literal["calibration", "confidence", "ood"]
 
 
 @dataclass(frozen=True)
-class Findings:
+class WindowTests:
     """One entry per window of recent batches."""
 
     effect: Array  # by how much things are worse than on the reference
@@ -22,12 +22,11 @@ class Detector(Protocol):
     """Compares one group of rows with the same group of the reference."""
 
     material: ClassVar[float]  # the least effect that is worth an alarm
-    width: ClassVar[int]
 
     def evidence(self, summary: Summary) -> Array | None:
         """`width` numbers that add up across batches, or None if the batch says nothing."""
 
-    def test(self, windows: Array) -> Findings:
+    def test(self, windows: Array) -> WindowTests:
         """`windows` holds summed evidence, windows x width."""
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from calibmon.errors import CalibmonError, nearest
 from calibmon.inputs.cells import CellReader, trimmed
-from calibmon.inputs.columns import Column, Expectation, Header
+from calibmon.inputs.columns import Column, Header, InputSchema
 from calibmon.inputs.features import FeatureReader
 from calibmon.inputs.table import Name, Table, chunk_rows
 from calibmon.settings import Settings
@@ -23,21 +23,21 @@ _IMAGE_FILE_VALUES = 2**14
 
 
 @dataclass(frozen=True)
-class Batch:
+class Chunk:
     features: pd.DataFrame
     facts: pd.DataFrame  # row, and any of label, id, time, weight, cluster and the slices
     scores: Array | None = None  # where they were saved with the rows
 
-    def take(self, rows: slice) -> "Batch":
+    def take(self, rows: slice) -> "Chunk":
         scores = None if self.scores is None else self.scores[rows]
-        return Batch(self.features.iloc[rows], self.facts.iloc[rows], scores)
+        return Chunk(self.features.iloc[rows], self.facts.iloc[rows], scores)
 
 
 def expected_names(
-    expectation: Expectation, settings: Settings, saved: tuple[str, ...]
+    input_schema: InputSchema, settings: Settings, saved: tuple[str, ...]
 ) -> list[Name]:
     roles = [getattr(settings, role) for role in _ROLES]
-    names = [*(column.name for column in expectation.columns or ()), *settings.slice, *saved]
+    names = [*(column.name for column in input_schema.columns or ()), *settings.slice, *saved]
     return names + [name for name in roles if name]
 
 
@@ -50,13 +50,13 @@ class BatchReader:
     def __init__(
         self,
         table: Table,
-        expectation: Expectation,
+        input_schema: InputSchema,
         settings: Settings,
         saved: tuple[str, ...] = (),
         optional: tuple[str, ...] = (),
         may_be_empty: bool = False,
     ) -> None:
-        self.table, self._expectation = table, expectation
+        self.table, self._input_schema = table, input_schema
         self._cells = CellReader(table, settings)
         self._features = FeatureReader(table, self._cells, settings)
         self._notes: list[str] = []
@@ -94,7 +94,7 @@ class BatchReader:
     def _match_inputs(
         self, header: Header, taken: set[int], sliced: set[int]
     ) -> list[tuple[Column, int]]:
-        columns, names = self._expectation.columns, self.table.columns
+        columns, names = self._input_schema.columns, self.table.columns
         if columns is not None and not self._is_other_form_of_tensor(
             header, columns, taken | sliced
         ):
@@ -106,9 +106,11 @@ class BatchReader:
             if p not in taken and not str(name).startswith("Unnamed: ")
         ]
         unsliced = [position for position in free if position not in sliced]
-        size = math.prod(self._expectation.shape or (0,))
+        size = math.prod(self._input_schema.shape or (0,))
         takes_one = (
-            self._expectation.takes_text or self._expectation.takes_image_files or size > len(free)
+            self._input_schema.takes_text
+            or self._input_schema.takes_image_files
+            or size > len(free)
         )
         if len(unsliced) == size or (takes_one and len(unsliced) == 1):
             free = unsliced
@@ -124,12 +126,12 @@ class BatchReader:
         """A tensor may come as flat columns in one file and as a single array in the next."""
         is_single = 1 in (len(columns), len(self.table.columns) - len(taken))
         return (
-            self._expectation.shape is not None
+            self._input_schema.shape is not None
             and is_single
             and all(header.find(c.name) is None for c in columns)
         )
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Chunk]:
         for chunk in self.table.chunks():
             if not len(chunk):
                 continue
@@ -150,7 +152,7 @@ class BatchReader:
         alone = len(self._inputs) == 1
         self._inputs = [
             (
-                self._features.settle(column, chunk.iloc[:, position], self._expectation, alone),
+                self._features.settle(column, chunk.iloc[:, position], self._input_schema, alone),
                 position,
             )
             for column, position in self._inputs
@@ -160,14 +162,14 @@ class BatchReader:
         self._cells.settle_decimal_mark([chunk.iloc[:, position] for position in numeric])
         self._settled = True
 
-    def _read(self, chunk: pd.DataFrame) -> Batch:
+    def _read(self, chunk: pd.DataFrame) -> Chunk:
         cells = [column for _, column in chunk.items()]
         features = {c.name: self._features.read(c, cells[position]) for c, position in self._inputs}
         for column, position in self._inputs:
             if column.kind == "text":  # a slice on it takes the model's spelling too
                 cells[position] = features[column.name]
         facts = {fact: self._fact(fact, cells[position]) for fact, position in self._facts.items()}
-        return Batch(
+        return Chunk(
             pd.DataFrame(features, index=chunk.index).reset_index(drop=True),
             pd.DataFrame({"row": chunk.index} | facts, index=chunk.index).reset_index(drop=True),
             np.column_stack([self._scores(cells[p]) for p in self._saved]) if self._saved else None,
@@ -192,7 +194,7 @@ class BatchReader:
         return cluster_keys(text, locate) if fact == "cluster" else text
 
     def _scores(self, cells: pd.Series) -> Array:
-        column = self._features.settle(Column(""), cells, Expectation(), alone=False)
+        column = self._features.settle(Column(""), cells, InputSchema(), alone=False)
         if column.kind == "tensor":
             return self._features.tensors(cells).reshape(len(cells), -1)
         return self._cells.numbers(cells)

@@ -24,7 +24,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Expectation:
+class InputSchema:
     """What is known of a model's input before any row is read."""
 
     columns: tuple[Column, ...] | None = None  # None: every column that has no other role

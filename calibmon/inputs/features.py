@@ -12,7 +12,7 @@ import pandas as pd
 from pandas.api import types
 
 from calibmon.inputs.cells import CellReader, as_text, trimmed
-from calibmon.inputs.columns import Column, Expectation, Kind
+from calibmon.inputs.columns import Column, InputSchema, Kind
 from calibmon.inputs.formats import tensor_column
 from calibmon.inputs.images import read_images
 from calibmon.inputs.table import TEXT, Table
@@ -32,18 +32,18 @@ class FeatureReader:
         self.unseen: Counter[str] = Counter()
 
     def settle(
-        self, column: Column, cells: pd.Series, expectation: Expectation, alone: bool
+        self, column: Column, cells: pd.Series, input_schema: InputSchema, alone: bool
     ) -> Column:
         """The column with its kind known. `alone` says that it is the model's only one."""
         if column.kind != "unknown":
             return column
-        kind, shape = self._kind(cells), expectation.shape
-        if alone and kind == "text" and expectation.takes_image_files:
+        kind, shape = self._kind(cells), input_schema.shape
+        if alone and kind == "text" and input_schema.takes_image_files:
             return replace(column, kind="image file")
-        if alone and expectation.takes_text:
+        if alone and input_schema.takes_text:
             return replace(column, kind="text")
         if alone and kind == "text" and shape is not None and len(shape) > 1:
-            return replace(column, kind="image", shape=shape, dtype=expectation.dtype)
+            return replace(column, kind="image", shape=shape, dtype=input_schema.dtype)
         if kind == "number" and column.dtype is None:
             numeric = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf"
             whole = not numeric and as_text(cells).dropna().str.fullmatch(r"\s*-?\d*\s*").all()

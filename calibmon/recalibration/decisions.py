@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 from calibmon.recalibration.fitting import Parameters
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array, ratio, to_array
-from calibmon.stats.groups import WHOLE, groups
+from calibmon.stats.grouping import WHOLE, groups
 from calibmon.stats.predictions import Predictions
 from calibmon.stats.rows import describe_rows
 
@@ -31,7 +31,7 @@ class Outcomes:
         parts = []
         for block in predictions.blocks():
             rows = describe_rows(block)
-            happened = rows.happened(block.on_device(block.labels), block.scale)
+            happened = rows.happened(block.on_device(block.labels), block.score_spec)
             parts.append(
                 [to_array(v) for v in (rows.event.probability[:, 0], happened, rows.predicted)]
             )
@@ -89,7 +89,7 @@ def recall_table(
             "recall_before": recall(before, members, threshold),
             "recall_after": recall(after, members, threshold),
         }
-        for threshold in ((thresholds or (0.5,)) if rows.scale.binary else (None,))
+        for threshold in ((thresholds or (0.5,)) if rows.score_spec.binary else (None,))
         for (column, value), members in [(WHOLE, np.arange(len(rows))), *groups(rows)]
     )
 

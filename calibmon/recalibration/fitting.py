@@ -19,7 +19,7 @@ _BIAS_PRIOR = 1.0
 
 
 def fit(method: Method, predictions: Predictions) -> Parameters:
-    positive = predictions.scale.positive
+    positive = predictions.score_spec.positive
     if method == "temperature":
         return find_temperature(predictions).value, ()
     if positive is None:
@@ -36,7 +36,7 @@ def fit(method: Method, predictions: Predictions) -> Parameters:
 
 
 def _with_class_biases(predictions: Predictions, fit_scale: bool) -> Parameters:
-    classes = len(predictions.scale.classes)
+    classes = len(predictions.score_spec.classes)
     start = 1 / find_temperature(predictions).value if fit_scale else 1.0
     weights = predictions.weight_array()
     unit = (weights**2).sum() / weights.sum()
@@ -51,7 +51,7 @@ def _with_class_biases(predictions: Predictions, fit_scale: bool) -> Parameters:
         total = penalty.item()
         for block in predictions.blocks():
             logits = (
-                logits_of(block.scores, block.scale) * (start * parameters[-1].exp())
+                logits_of(block.scores, block.score_spec) * (start * parameters[-1].exp())
                 + parameters[:-1]
             )
             losses = torch.nn.functional.cross_entropy(

@@ -26,7 +26,7 @@ _SIMPLEST_FIRST: tuple[Method, ...] = get_args(Method)
 
 
 @dataclass(frozen=True)
-class Trial:
+class HoldoutEvaluation:
     """A correction with its record on rows that did not fit it."""
 
     method: Method
@@ -50,7 +50,7 @@ class _Candidate:
 
 def try_correction(
     rows: Predictions, current: Correction, times: Array | None, settings: Settings
-) -> Trial:
+) -> HoldoutEvaluation:
     """`rows` hold uncorrected scores and known labels; `current` is the correction in use."""
     split = split_rows(rows, times, settings.holdout, settings.seed)
     fitting, judging = rows.take(split.fitting), rows.take(split.judging)
@@ -98,12 +98,12 @@ def try_correction(
         "recall": recall_table(judging, old, new, settings.threshold),
         "thresholds": threshold_table(old, new, settings),
         "threshold_choices": choice_table(
-            on_fitting, new, chosen.step, rows.scale.positive, settings
+            on_fitting, new, chosen.step, rows.score_spec.positive, settings
         ),
     }
     changed = int((old.predicted != new.predicted).sum())
     filled = {name: table for name, table in tables.items() if len(table)}
-    return Trial(
+    return HoldoutEvaluation(
         method,
         chosen.correction,
         proved,
@@ -141,7 +141,10 @@ def _simplest_of_the_best(losses: dict[Method, Array], rows: Predictions) -> Met
 def _losses(predictions: Predictions) -> Array:
     blocks = predictions.blocks()
     return np.concatenate(
-        [to_array(log_losses(describe_rows(b), b.on_device(b.labels), b.scale)) for b in blocks]
+        [
+            to_array(log_losses(describe_rows(b), b.on_device(b.labels), b.score_spec))
+            for b in blocks
+        ]
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from calibmon.recalibration.judging import Trial
+from calibmon.recalibration.judging import HoldoutEvaluation
 from calibmon.reports.document import Document, table_text
-from calibmon.reports.wording import Finding
+from calibmon.reports.wording import BatchReport
 
 PAGE = "report.html"
 _PAGE_ROWS = 50
@@ -21,9 +21,9 @@ _RARE = 0.1
 Pictures = dict[str, bytes]
 
 
-def write_finding(folder: Path, finding: Finding, plots: str) -> Pictures:
-    report = finding.report
-    tables = {"slices": report.slices, "classes": report.per_class, "strange_rows": finding.strange}
+def write_finding(folder: Path, batch: BatchReport, plots: str) -> Pictures:
+    report = batch.report
+    tables = {"slices": report.slices, "classes": report.per_class, "strange_rows": batch.ood_rows}
     _write_tables(folder, tables | {"reliability": report.curves and report.curves.equal_width})
     if plots == "none":
         return {}
@@ -38,19 +38,19 @@ def write_finding(folder: Path, finding: Finding, plots: str) -> Pictures:
             figures["reliability_log_odds"] = partial(reliability.on_log_odds, report)
     if report.classwise is not None:
         figures["worst_classes"] = partial(reliability.worst_classes, report.classwise.worst())
-    figures["confidence"] = partial(distributions.confidence, report, finding.reference)
-    if report.novelty_grid is not None and finding.reference is not None:
+    figures["confidence"] = partial(distributions.confidence, report, batch.reference)
+    if report.novelty_grid is not None and batch.reference is not None:
         figures["novelty"] = partial(distributions.novelty, report)
     return _write_figures(folder, figures, plots)
 
 
-def write_trial(folder: Path, trial: Trial, plots: str) -> Pictures:
-    _write_tables(folder, trial.tables)
+def write_evaluation(folder: Path, evaluation: HoldoutEvaluation, plots: str) -> Pictures:
+    _write_tables(folder, evaluation.tables)
     if plots == "none":
         return {}
     from calibmon.reports.reliability import side_by_side
 
-    both = partial(side_by_side, {"Before": trial.before, "After": trial.after})
+    both = partial(side_by_side, {"Before": evaluation.before, "After": evaluation.after})
     return _write_figures(folder, {"before_after": both}, plots)
 
 

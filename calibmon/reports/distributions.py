@@ -9,11 +9,11 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from calibmon.reports.style import BLUE, GREY, ORANGE
 from calibmon.serving.novelty import FLAG_LEVEL
-from calibmon.stats.report import Reference, Report
+from calibmon.stats.report import ReferenceStats, Report
 from calibmon.stats.summary import HIGH_CONFIDENCE
 
 
-def confidence(report: Report, reference: Reference | None) -> Figure:
+def confidence(report: Report, reference: ReferenceStats | None) -> Figure:
     figure = Figure(figsize=(4.8, 3.1))
     axes = figure.add_axes((0.14, 0.15, 0.82, 0.76))
     shown = {"These rows": report.confidence} | (

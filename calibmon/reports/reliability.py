@@ -190,8 +190,8 @@ def _legend(axes: Axes, report: Report) -> None:
 
 
 def _axis_names(report: Report) -> tuple[str, str]:
-    if report.scale.binary:
-        return f"Predicted probability of “{short(report.scale.event)}”", "Observed frequency"
+    if report.score_spec.binary:
+        return f"Predicted probability of “{short(report.score_spec.event)}”", "Observed frequency"
     return "Confidence", "Accuracy"
 
 

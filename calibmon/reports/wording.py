@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from calibmon.alarms.watchman import Alarm
+from calibmon.alarms.rules import Alarm
 from calibmon.reports.document import Document, cell_text
-from calibmon.stats.report import Reference, Report
+from calibmon.stats.report import ReferenceStats, Report
 
 
 @dataclass(frozen=True)
-class Finding:
+class BatchReport:
     name: str
     report: Report
     provenance: dict[str, str]
-    reference: Reference | None = None
-    strange: pd.DataFrame | None = None
+    reference: ReferenceStats | None = None
+    ood_rows: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -29,33 +29,33 @@ def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") ->
     return text
 
 
-def describe(finding: Finding, alarms: tuple[Alarm, ...]) -> Document:
-    report, metrics = finding.report, finding.report.metrics
+def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
+    report, metrics = batch.report, batch.report.metrics
     rows, labelled = metrics["rows"], metrics["labelled_rows"]
     coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
     classes = (
-        f"positive class {report.scale.event!r}"
-        if report.scale.binary
-        else f"{len(report.scale.classes)} classes"
+        f"positive class {report.score_spec.event!r}"
+        if report.score_spec.binary
+        else f"{len(report.score_spec.classes)} classes"
     )
     diagnosis, kinds = report.diagnosis, {alarm.kind for alarm in alarms}
     if diagnosis is not None and "calibration" in kinds:
         diagnosis = replace(diagnosis, method=None)  # the alarm's advice rests on more batches
     verdict = [str(diagnosis) if diagnosis else "Calibration is measured once there are labels."]
-    if finding.reference is not None and not alarms:
+    if batch.reference is not None and not alarms:
         verdict.insert(0, "No alarm.")
     return Document(
-        title=f"{finding.name}: {rows:,} rows, {coverage}; {classes}",
+        title=f"{batch.name}: {rows:,} rows, {coverage}; {classes}",
         alarms=[alarm.message for alarm in alarms],
         verdict=verdict,
-        numbers=_numbers(report, finding.reference),
-        tables=_tables(finding, shows_strange="ood" in kinds),
-        notes=finding.notes + _reasons(report),
-        details=_details(finding),
+        numbers=_numbers(report, batch.reference),
+        tables=_tables(batch, shows_ood_rows="ood" in kinds),
+        notes=batch.notes + _reasons(report),
+        details=_details(batch),
     )
 
 
-def _numbers(report: Report, reference: Reference | None) -> list[str]:
+def _numbers(report: Report, reference: ReferenceStats | None) -> list[str]:
     metrics, lines = report.metrics, []
 
     def figure(name: str, spec: str = ".3f") -> str:
@@ -68,7 +68,7 @@ def _numbers(report: Report, reference: Reference | None) -> list[str]:
     if "ece" in metrics:
         pair = (
             ("mean_predicted", "observed_rate")
-            if report.scale.binary
+            if report.score_spec.binary
             else ("mean_confidence", "accuracy")
         )
         predicted, observed = (cell_text(float(metrics[name])) for name in pair)
@@ -122,24 +122,24 @@ def _slices(report: Report) -> pd.DataFrame | None:
     )
 
 
-def _strange(finding: Finding) -> pd.DataFrame | None:
-    if finding.strange is None:
+def _ood_rows(batch: BatchReport) -> pd.DataFrame | None:
+    if batch.ood_rows is None:
         return None
-    name = "id" if "id" in finding.strange else "row"
-    return finding.strange[[name, "predicted", "confidence", "why"]].astype({name: str})
+    name = "id" if "id" in batch.ood_rows else "row"
+    return batch.ood_rows[[name, "predicted", "confidence", "why"]].astype({name: str})
 
 
-def _tables(finding: Finding, shows_strange: bool) -> dict[str, pd.DataFrame]:
-    strange = _strange(finding) if shows_strange else None
+def _tables(batch: BatchReport, shows_ood_rows: bool) -> dict[str, pd.DataFrame]:
+    ood_rows = _ood_rows(batch) if shows_ood_rows else None
     tables = {
-        "Slices, worst first": _slices(finding.report),
-        "Strange rows, worst first": None if strange is None else strange.head(),
+        "Slices, worst first": _slices(batch.report),
+        "Strange rows, worst first": None if ood_rows is None else ood_rows.head(),
     }
     return {title: table for title, table in tables.items() if table is not None}
 
 
-def _details(finding: Finding) -> dict[str, pd.DataFrame]:
-    report, metrics = finding.report, finding.report.metrics
+def _details(batch: BatchReport) -> dict[str, pd.DataFrame]:
+    report, metrics = batch.report, batch.report.metrics
     classes = report.per_class
     if classes is not None:
         worst_first = (classes["ece_noise_floor"] - classes["ece"]).argsort(kind="stable")
@@ -151,14 +151,14 @@ def _details(finding: Finding) -> dict[str, pd.DataFrame]:
             "low": metrics.get(f"{name}_low"),
             "high": metrics.get(f"{name}_high"),
         }
-        | ({"reference": finding.reference.metrics.get(name)} if finding.reference else {})
+        | ({"reference": batch.reference.metrics.get(name)} if batch.reference else {})
         for name in report.estimates
     )
     tables = {
-        "Strange rows, worst first": _strange(finding),
+        "Strange rows, worst first": _ood_rows(batch),
         "Each class against the rest, worst first": classes,
         "All metrics, with 95% intervals": every_metric,
-        "How it was measured": provenance_table(finding.provenance),
+        "How it was measured": provenance_table(batch.provenance),
     }
     return {title: table for title, table in tables.items() if table is not None}
 

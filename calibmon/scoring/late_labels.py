@@ -13,10 +13,10 @@ import torch
 
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader
-from calibmon.inputs.columns import Expectation
+from calibmon.inputs.columns import InputSchema
 from calibmon.inputs.sources import Source
 from calibmon.inputs.table import TEXT
-from calibmon.scoring.reading import Reading
+from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import (
     read_tables,
     scores_in,
@@ -61,9 +61,9 @@ class LateLabels:
         return sorted((len(each), each) for each in self.ids.tolist())
 
 
-def read_late_labels(source: Source, settings: Settings, reading: Reading) -> LateLabels:
-    scale, lists_positives = reading.scale, settings.negative_after is not None
-    if lists_positives and not scale.binary:
+def read_late_labels(source: Source, settings: Settings, output_spec: OutputSpec) -> LateLabels:
+    score_spec, lists_positives = output_spec.score_spec, settings.negative_after is not None
+    if lists_positives and not score_spec.binary:
         raise CalibmonError("`negative_after` needs a model with two classes.")
     if settings.target is None and not lists_positives:
         raise CalibmonError("Name the column of labels with --target.")
@@ -71,7 +71,7 @@ def read_late_labels(source: Source, settings: Settings, reading: Reading) -> La
     table = source.open([name for name in (settings.id, settings.target) if name], only)
     optional = ("target",) if lists_positives else ()
     reader = BatchReader(
-        table, Expectation(columns=()), only, optional=optional, may_be_empty=lists_positives
+        table, InputSchema(columns=()), only, optional=optional, may_be_empty=lists_positives
     )
     empty = pd.DataFrame({"row": [], "id": pd.Series(dtype=TEXT), "label": pd.Series(dtype=TEXT)})
     rows = pd.concat([batch.facts for batch in reader] or [empty], ignore_index=True)
@@ -81,15 +81,15 @@ def read_late_labels(source: Source, settings: Settings, reading: Reading) -> La
                 f"{source.name} has no column {settings.target!r}. Name its labels with --target "
                 "or, if every row is a positive, give a file with the ids alone."
             )
-        rows["label"] = pd.Series(scale.event, index=rows.index, dtype=TEXT)
+        rows["label"] = pd.Series(score_spec.event, index=rows.index, dtype=TEXT)
 
     def locate(position: int) -> str:
         return table.locate(rows["row"].iloc[position])
 
     rows["class"] = encode_labels(
         *factorize(rows["label"]),
-        scale.classes,
-        allow_unknown=reading.unknown_labels == "wrong",
+        score_spec.classes,
+        allow_unknown=output_spec.unknown_labels == "wrong",
         locate=locate,
     )
     rows = rows[rows["class"] != UNLABELLED].drop_duplicates(["id", "class"])
@@ -116,25 +116,34 @@ class Joiner:
     def known_ids(self) -> int:
         return int(self._known.sum())
 
-    def join(self, rows: Path, target: Path, reading: Reading, watched: int, scorer: str) -> Join:
+    def join(
+        self, rows: Path, target: Path, output_spec: OutputSpec, watched: int, scorer: str
+    ) -> Join:
         """`scorer` tells apart the models that may each have scored the same case."""
         join = Join(target)
-        write_tables(target, self._joined(read_tables(rows), reading, watched, scorer, join))
+        write_tables(target, self._joined(read_tables(rows), output_spec, watched, scorer, join))
         return join
 
     def _joined(
-        self, tables: Iterable[pa.Table], reading: Reading, watched: int, scorer: str, join: Join
+        self,
+        tables: Iterable[pa.Table],
+        output_spec: OutputSpec,
+        watched: int,
+        scorer: str,
+        join: Join,
     ) -> Iterator[pa.Table]:
         def classes(table: pa.Table) -> Array:
-            return uncorrected_predictions(table, reading, torch.device("cpu")).labels
+            return uncorrected_predictions(table, output_spec, torch.device("cpu")).labels
 
-        scale = reading.scale
+        score_spec = output_spec.score_spec
         for table in tables:
             found = self._labels.ids.get_indexer(table["id"].to_pandas())
             matched, old = found >= 0, classes(table)
-            probabilities = reading.correction.probabilities(scores_in(table))
+            probabilities = output_spec.correction.probabilities(scores_in(table))
             score = (
-                probabilities.max(1) if scale.positive is None else probabilities[:, scale.positive]
+                probabilities.max(1)
+                if score_spec.positive is None
+                else probabilities[:, score_spec.positive]
             )
             self._check_one_case_per_id(found[matched], scores_in(table)[matched, -1], scorer)
             was_assumed = (
@@ -151,7 +160,7 @@ class Joiner:
             )
             assumed = (old == UNLABELLED) & ~taken & self._is_due(table, watched)
             if assumed.any():
-                text = text.mask(assumed, str(scale.classes[1 - (scale.positive or 0)]))
+                text = text.mask(assumed, str(score_spec.classes[1 - (score_spec.positive or 0)]))
             table = with_column(
                 with_column(table, "label", text), "assumed", assumed | (was_assumed & ~taken)
             )

@@ -14,13 +14,13 @@ import pyarrow.parquet
 import torch
 
 from calibmon.inputs.batches import SLICE_PREFIX
-from calibmon.scoring.reading import Reading
+from calibmon.scoring.output_spec import OutputSpec
 from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.stats.arrays import Array, to_tensor
 from calibmon.stats.classes import Locate, encode_labels, factorize
 from calibmon.stats.corrected import corrected
-from calibmon.stats.groups import as_groups
-from calibmon.stats.predictions import Predictions, Scale, Sum, add_up
+from calibmon.stats.grouping import as_groups
+from calibmon.stats.predictions import Predictions, ScoreSpec, Sum, add_up
 from calibmon.stats.validation import check_scores
 
 _VERSION_KEY = b"calibmon_format_version"
@@ -83,21 +83,21 @@ def locator(table: pa.Table, where: str) -> Locate:
 
 
 def uncorrected_predictions(
-    table: pa.Table, reading: Reading, device: torch.device, where: str = "row {}"
+    table: pa.Table, output_spec: OutputSpec, device: torch.device, where: str = "row {}"
 ) -> Predictions:
     def optional(name: str) -> Array | None:
         return table[name].to_numpy() if name in table.column_names else None
 
     labels = encode_labels(
         *factorize(table["label"].to_pandas()),
-        reading.scale.classes,
-        allow_unknown=reading.unknown_labels == "wrong",
+        output_spec.score_spec.classes,
+        allow_unknown=output_spec.unknown_labels == "wrong",
         locate=locator(table, where),
     )
     sliced = [name for name in table.column_names if name.startswith(SLICE_PREFIX)]
     return Predictions(
         to_tensor(scores_in(table)).to(device),
-        reading.scale,
+        output_spec.score_spec,
         labels,
         optional("weight"),
         optional("cluster"),
@@ -106,10 +106,10 @@ def uncorrected_predictions(
     )
 
 
-def check_records(path: Path, reading: Reading, where: str) -> None:
+def check_records(path: Path, output_spec: OutputSpec, where: str) -> None:
     for table in read_tables(path):
-        scores = uncorrected_predictions(table, reading, torch.device("cpu"), where).scores
-        check_scores(scores, reading.scale.output, locator(table, where))
+        scores = uncorrected_predictions(table, output_spec, torch.device("cpu"), where).scores
+        check_scores(scores, output_spec.score_spec.output, locator(table, where))
 
 
 def id_range(ids: Any) -> list[str]:
@@ -125,14 +125,14 @@ class Records:
     """A row source that reads a chunk at a time, so that memory stays flat."""
 
     path: Path
-    reading: Reading
+    output_spec: OutputSpec
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     where: str = "row {}"
     run_id: str | None = None  # of the run that holds `path`, if it is not on this machine
 
     @property
-    def scale(self) -> Scale:
-        return self.reading.served_scale
+    def score_spec(self) -> ScoreSpec:
+        return self.output_spec.served_spec
 
     def total(self, part: Callable[[Predictions], Sum]) -> Sum:
         first, is_all = self._start
@@ -149,5 +149,5 @@ class Records:
 
     def _chunks(self) -> Iterator[Predictions]:
         for table in read_tables(self.path):
-            predictions = uncorrected_predictions(table, self.reading, self.device, self.where)
-            yield corrected(predictions, self.reading.correction)
+            predictions = uncorrected_predictions(table, self.output_spec, self.device, self.where)
+            yield corrected(predictions, self.output_spec.correction)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from calibmon.inputs.batches import Batch
+from calibmon.inputs.batches import Chunk
 from calibmon.inputs.formats import tensor_column, values_per_row
 from calibmon.scoring.records import read_tables, score_column, scores_in, write_tables
 from calibmon.serving.views import View, holds_tensors
@@ -27,7 +27,7 @@ class Sample:
     keys: Array  # the rows with the smallest random keys stay
 
     @classmethod
-    def of(cls, batch: Batch, scores: Array, keys: Array) -> "Sample":
+    def of(cls, batch: Chunk, scores: Array, keys: Array) -> "Sample":
         return cls(batch.features, scores, keys)._trimmed()
 
     def __add__(self, other: "Sample") -> "Sample":
@@ -83,7 +83,7 @@ class ViewSample:
     keys: Array
 
     @classmethod
-    def of(cls, view: View, batch: Batch, scores: Array, keys: Array) -> "ViewSample":
+    def of(cls, view: View, batch: Chunk, scores: Array, keys: Array) -> "ViewSample":
         return cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
 
     def __add__(self, other: "ViewSample") -> "ViewSample":

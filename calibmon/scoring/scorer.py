@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from calibmon.errors import CalibmonError, UnscorableModel
-from calibmon.inputs.batches import Batch
-from calibmon.inputs.columns import Column, Expectation
+from calibmon.inputs.batches import Chunk
+from calibmon.inputs.columns import Column, InputSchema
 from calibmon.scoring.device import resolve_device
-from calibmon.scoring.expectation import expectation_of
+from calibmon.scoring.input_schema import input_schema_of
 from calibmon.scoring.network import ChunkedRunner, halving
 from calibmon.serving.answers import NoScores
 from calibmon.serving.correction import Correction
@@ -34,9 +34,9 @@ class Scorer:
     def __init__(self, settings: Settings) -> None:
         self.device = resolve_device(settings.device)
         self.saved = settings.scores
-        self.expectation = Expectation(tuple(map(Column, settings.features)))
+        self.input_schema = InputSchema(tuple(map(Column, settings.features)))
 
-    def score(self, batch: Batch, hidden: bool) -> Scored:
+    def score(self, batch: Chunk, hidden: bool) -> Scored:
         assert batch.scores is not None
         return Scored(
             batch.scores, names=list(self.saved) if batch.scores.shape[1] == len(self.saved) else []
@@ -70,7 +70,7 @@ class ModelScorer(Scorer):
             self.flavour = flavour = flavour_of(model, score_keys)
         except NoScores as reason:
             raise UnscorableModel(str(reason)) from None
-        self.expectation = expectation_of(flavour, settings.features)
+        self.input_schema = input_schema_of(flavour, settings.features)
         self._chunk_rows = settings.chunk_rows
         if isinstance(flavour, PyTorch):
             flavour.run = ChunkedRunner(flavour.network, self.device, settings.chunk_rows)
@@ -79,7 +79,7 @@ class ModelScorer(Scorer):
             flavour.raw.model.to(self.device).eval()
             flavour.raw.device = self.device
 
-    def score(self, batch: Batch, hidden: bool) -> Scored:
+    def score(self, batch: Chunk, hidden: bool) -> Scored:
         try:
             scored = self._score(batch.features, hidden)
         except NoScores as reason:
@@ -124,7 +124,7 @@ class ModelScorer(Scorer):
         return replace(parts[0], scores=scores, hidden=np.concatenate(layers) if layers else None)
 
 
-def _culprit(batch: Batch, cause: str) -> str:
+def _culprit(batch: Chunk, cause: str) -> str:
     """A model that complains of a missing or infinite value does not say where it is."""
     is_infinite = re.search(r"\binf", cause) is not None
     if not is_infinite and not re.search(r"(?i)\bnan\b|missing|null", cause):

@@ -108,8 +108,8 @@ def _totals(model: AccuracyModel, predictions: Predictions) -> Totals:
         rows = describe_rows(block)
         predicted = to_array(rows.predicted)
         right = model.frequency(to_array(rows.event.log_odds)[:, 0])
-        if block.scale.binary:
-            right = np.where(predicted == block.scale.positive, right, 1 - right)
+        if block.score_spec.binary:
+            right = np.where(predicted == block.score_spec.positive, right, 1 - right)
         novelty = np.ones(len(block)) if block.novelty is None else block.novelty
         values = {"right": right, "variance": right * (1 - right)}
         for name, level in (("flagged", FLAG_LEVEL), ("suspect", _SUSPECT_LEVEL)):

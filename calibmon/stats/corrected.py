@@ -11,4 +11,6 @@ def corrected(predictions: Predictions, correction: Correction) -> Predictions:
     if correction.method == "none":
         return predictions
     logits = predictions.on_device(correction.logits(to_array(predictions.scores)))
-    return replace(predictions, scores=logits, scale=replace(predictions.scale, output="logits"))
+    return replace(
+        predictions, scores=logits, score_spec=replace(predictions.score_spec, output="logits")
+    )

@@ -11,7 +11,7 @@ from calibmon.stats.calibration_test import Departure
 from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate, critical_value
 from calibmon.stats.logistic import BACKWARDS
-from calibmon.stats.predictions import Scale
+from calibmon.stats.predictions import ScoreSpec
 
 Verdict = Literal[
     "calibrated",
@@ -80,12 +80,18 @@ def diagnose(
     estimates: Mapping[str, Estimate],
     spread: Spread,
     bend: Departure | None,
-    scale: Scale,
+    score_spec: ScoreSpec,
     p_value: float,
 ) -> Diagnosis:
     """`p_value` is the calibration test's, after any correction for looking at many groups."""
     slope, shift = estimates.get("slope"), estimates.get("intercept_in_the_large")
-    if scale.binary and slope and slope.value < 0 and slope.excludes(0) and p_value < _SIGNIFICANCE:
+    if (
+        score_spec.binary
+        and slope
+        and slope.value < 0
+        and slope.excludes(0)
+        and p_value < _SIGNIFICANCE
+    ):
         return Diagnosis("backwards", f"Backwards: {BACKWARDS}.")
     shift_size, shift_errors = _departure(shift, 0, lambda value: value)
     slope_size, slope_errors = _departure(slope, 1, lambda value: math.log(max(value, 1e-9)))
@@ -95,7 +101,7 @@ def diagnose(
     bent = bend_size >= _MATERIAL
     if p_value < _SIGNIFICANCE:
         if (shifted or scaled) and not (bent and bend_size > max(shift_size, slope_size)):
-            return _line_fault(estimates, spread, scale, shifted, scaled, bent)
+            return _line_fault(estimates, spread, score_spec, shifted, scaled, bent)
         if bent:
             return Diagnosis(
                 "bent",
@@ -104,7 +110,7 @@ def diagnose(
                 "no correction of slope or intercept mends it",
             )
         if shift is None and estimates.get("label_coverage", Estimate(1)).value == 1:
-            return _one_outcome(spread, scale)
+            return _one_outcome(spread, score_spec)
     suspect = max(shift_errors, slope_errors) > critical_value(spread.clusters)
     return _no_fault(estimates, spread, suspect, detected=p_value < _SIGNIFICANCE)
 
@@ -122,7 +128,7 @@ def _departure(
 def _line_fault(
     estimates: Mapping[str, Estimate],
     spread: Spread,
-    scale: Scale,
+    score_spec: ScoreSpec,
     shifted: bool,
     scaled: bool,
     bent: bool,
@@ -136,10 +142,10 @@ def _line_fault(
     if shifted:
         faults.append(f"{level} overall")
         by_class = _EXTREME_CAUSES if shift < 0 else _TIMID_CAUSES
-        causes.append(_SHIFT_CAUSES if scale.binary else by_class)
+        causes.append(_SHIFT_CAUSES if score_spec.binary else by_class)
     if scaled:
         faults.append(steepness)
-        if scale.binary or not shifted:
+        if score_spec.binary or not shifted:
             causes.append(_EXTREME_CAUSES if slope < 1 else _TIMID_CAUSES)
     # A temperature is a slope through even odds, so it suffices where the joint intercept is 0.
     needs_intercept = intercept.excludes(0) and abs(intercept.value) >= _MATERIAL
@@ -147,7 +153,7 @@ def _line_fault(
     examples = _examples(spread, (0.1, 0.9) if scaled else (0.2, 0.5, 0.8))
     actual = [intercept.value + slope * log_odds for log_odds in examples]
     summary = (
-        f"{_subject(scale)} is {' and '.join(faults)}: a predicted {_series(examples)} "
+        f"{_subject(score_spec)} is {' and '.join(faults)}: a predicted {_series(examples)} "
         f"comes true about {_series(actual)} of the time."
     )
     if bent:
@@ -155,16 +161,18 @@ def _line_fault(
     verdict: Verdict = (
         "shifted and scaled" if shifted and scaled else level if shifted else steepness
     )
-    return Diagnosis(verdict, summary, "; ".join(causes), method if scale.binary else "temperature")
+    return Diagnosis(
+        verdict, summary, "; ".join(causes), method if score_spec.binary else "temperature"
+    )
 
 
-def _one_outcome(spread: Spread, scale: Scale) -> Diagnosis:
+def _one_outcome(spread: Spread, score_spec: ScoreSpec) -> Diagnosis:
     never = spread.observed == 0
     verdict: Verdict = "too high" if never else "too low"
     expected = _percent(spread.predicted)
     return Diagnosis(
         verdict,
-        f"{_subject(scale)} is {verdict} overall: the mean prediction is {expected}, "
+        f"{_subject(score_spec)} is {verdict} overall: the mean prediction is {expected}, "
         f"and it {'never' if never else 'always'} came true.",
         "labels that are incomplete so far, or rows that were selected by their outcome",
     )
@@ -194,8 +202,8 @@ def _no_fault(
     return Diagnosis("too few rows", summary, rows_needed=rounded)
 
 
-def _subject(scale: Scale) -> str:
-    return f"The risk of {scale.event!r}" if scale.binary else "Confidence"
+def _subject(score_spec: ScoreSpec) -> str:
+    return f"The risk of {score_spec.event!r}" if score_spec.binary else "Confidence"
 
 
 def _examples(spread: Spread, usual: tuple[float, ...]) -> list[float]:

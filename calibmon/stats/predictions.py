@@ -22,7 +22,7 @@ _DEVICE_BYTES_PER_VALUE = 256  # a value's float64 temporaries, with room to spa
 
 
 @dataclass(frozen=True)
-class Scale:
+class ScoreSpec:
     """How to read a model's scores. It is settled once per model."""
 
     output: Output
@@ -43,7 +43,7 @@ class Scale:
 @dataclass(frozen=True)
 class Predictions:
     scores: torch.Tensor  # rows x columns, as the model gave them; one column scores class 1
-    scale: Scale
+    score_spec: ScoreSpec
     labels: Array  # class indices, UNLABELLED or UNKNOWN
     weights: Array | None = None
     clusters: Array | None = None  # a 64-bit key per row, the same in every batch
@@ -98,7 +98,7 @@ class RowSource(Protocol):
     """Rows that can be passed over again and again: in memory, in a file or on a cluster."""
 
     @property
-    def scale(self) -> Scale: ...
+    def score_spec(self) -> ScoreSpec: ...
 
     def total(self, part: Callable[[Predictions], Sum]) -> Sum:
         """`add_up` of `part` over the chunks."""

@@ -14,7 +14,7 @@ from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import Diagnosis
 from calibmon.stats.drift import Confidence
 from calibmon.stats.estimate import Estimate
-from calibmon.stats.predictions import Scale
+from calibmon.stats.predictions import ScoreSpec
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceStats:
     """What later batches are compared with."""
 
     confidence: Confidence
@@ -48,12 +48,11 @@ class Reference:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    scale: Scale
+    score_spec: ScoreSpec
     options: Options
     estimates: dict[str, Estimate]
     undefined: dict[str, str]  # why each absent metric is absent
     confidence: Confidence
-    clusters: int | None = None
     diagnosis: Diagnosis | None = None
     curves: Curves | None = None
     classwise: Classwise | None = None
@@ -68,7 +67,11 @@ class Report:
     @property
     def positive(self) -> object:
         """The positive class; None with more than two classes."""
-        return None if self.scale.positive is None else self.scale.classes[self.scale.positive]
+        return (
+            None
+            if self.score_spec.positive is None
+            else self.score_spec.classes[self.score_spec.positive]
+        )
 
     @property
     def per_class(self) -> pd.DataFrame | None:
@@ -86,4 +89,4 @@ class Report:
         names = [name for name in ("rows", "ece", "slope", "intercept") if name in self.estimates]
         numbers = ", ".join(f"{name}={self.estimates[name].value:.6g}" for name in names)
         verdict = self.diagnosis.verdict if self.diagnosis else "no labels"
-        return f"Report({numbers}, event={self.scale.event!r}, verdict={verdict!r})"
+        return f"Report({numbers}, event={self.score_spec.event!r}, verdict={verdict!r})"

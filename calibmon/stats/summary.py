@@ -68,7 +68,7 @@ class Summary(_Additive):
 
 def summarise(predictions: Predictions, bins: int) -> Summary:
     # A block must outweigh the per-class histogram that it fills.
-    least_values = 0 if predictions.scale.binary else predictions.scores.shape[1] * 2_000
+    least_values = 0 if predictions.score_spec.binary else predictions.scores.shape[1] * 2_000
     blocks = predictions.blocks(min(least_values, 2**22))
     return add_up(_summarise_block(block, bins) for block in blocks)
 
@@ -89,7 +89,9 @@ def _summarise_block(block: Predictions, bins: int) -> Summary:
     return Summary(
         rows=len(block),
         labelled_rows=int((block.labels != UNLABELLED).sum()),
-        positives=int((block.labels == block.scale.positive).sum()) if block.scale.binary else 0,
+        positives=int((block.labels == block.score_spec.positive).sum())
+        if block.score_spec.binary
+        else 0,
         unknown_rows=int((labelled.labels == UNKNOWN).sum()),
         clipped_rows=int(rows.clipped.sum()),
         confidence=_summarise_confidence(counted, rows_of(counted)) if len(counted) else None,
@@ -126,7 +128,7 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
 
 def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSummary:
     labels, weights = block.on_device(block.labels), block.device_weights()
-    happened, correct = rows.happened(labels, block.scale), labels == rows.predicted
+    happened, correct = rows.happened(labels, block.score_spec), labels == rows.predicted
     probability = rows.event.probability[:, 0]
     residual, lean = happened.double() - probability, 1 - 2 * probability
     snapped = snap_to_edges(rows.event.probability, bins)
@@ -137,7 +139,7 @@ def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSum
         confidence = torch.maximum(snapped, 1 - snapped)
         top_label_bins = Bins.of(confidence, correct[:, None], weights, bins)
     else:
-        each = class_outcomes(labels, len(block.scale.classes))
+        each = class_outcomes(labels, len(block.score_spec.classes))
         brier = (rows.classwise.probability - each.double()).square_().sum(1) + (labels == UNKNOWN)
         class_histogram = Histogram.of(rows.classwise, each, weights, COARSE)
         class_bins = Bins.of(snap_to_edges(rows.classwise.probability, bins), each, weights, bins)
@@ -147,7 +149,7 @@ def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSum
         "predicted": probability,
         "happened": happened,
         "brier": brier,
-        "log_loss": log_losses(rows, labels, block.scale),
+        "log_loss": log_losses(rows, labels, block.score_spec),
         "spiegelhalter": residual * lean,
         "spiegelhalter_variance": lean**2 * probability * (1 - probability),
     }

@@ -28,7 +28,7 @@ def event_cells(predictions: Predictions) -> Cells:
 
     def histogram(block: Predictions) -> Histogram:
         rows = describe_rows(block)
-        happened = rows.happened(block.on_device(block.labels), block.scale)[:, None]
+        happened = rows.happened(block.on_device(block.labels), block.score_spec)[:, None]
         weights = block.device_weights()
         return Histogram.of(rows.event, happened, weights, FINE, block.clusters)
 
@@ -39,7 +39,7 @@ def find_temperature(predictions: Predictions) -> Estimate:
     known = predictions.with_known_labels()
     if len(known) < 2:
         raise Undefined("there are fewer than two labelled rows")
-    if known.scale.binary:
+    if known.score_spec.binary:
         cells = event_cells(known)
         return binary_temperature(cells, fit_line(cells))
     return multiclass_temperature(known)
@@ -143,8 +143,8 @@ def _series(rows: Predictions, scale: float) -> Totals:
     for block in block_slices(rows.scores):
         logits = (
             rows.scores[block]
-            if rows.scale.output == "logits"
-            else logits_of(rows.scores[block], rows.scale)
+            if rows.score_spec.output == "logits"
+            else logits_of(rows.scores[block], rows.score_spec)
         )
         logits = logits if across else logits.T
         if buffers is None or buffers.shape[1:] != logits.shape:

@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter
 
-from calibmon.alarms.watchman import Alarm, Evidence, Standing, Watchman
+from calibmon.alarms.rules import Alarm, AlarmRules, AlarmState, Evidence
 from calibmon.inputs.columns import Column
-from calibmon.scoring.reading import Reading
+from calibmon.scoring.output_spec import OutputSpec
 from calibmon.serving.versions import FORMAT_VERSION, check_version
-from calibmon.stats.report import Reference
+from calibmon.stats.report import ReferenceStats
 
 BASELINE_FILE = "data/baseline.json"
 EVENT_FILE = "data/event.json"
@@ -54,9 +54,9 @@ class Baseline:
     model: ModelRef | None  # None where the scores are saved with the rows
     settings: dict[str, Any]
     columns: tuple[Column, ...]
-    reading: Reading
-    reference: Reference
-    watchman: Watchman
+    output_spec: OutputSpec
+    reference: ReferenceStats
+    rules: AlarmRules
     data_name: str
     has_profile: bool
     promotion: Promotion | None = None
@@ -88,10 +88,10 @@ class Entry:
     rows_path: str
     watched: int  # milliseconds since 1970
     evidence: Evidence
-    standing_before: Standing
+    standing_before: AlarmState
     verdict: str
     provenance: dict[str, str]
-    strange: list[dict[str, Any]]
+    ood_rows: list[dict[str, Any]]
     notes: list[str]
 
 
@@ -111,15 +111,17 @@ class Brief:
 @dataclass(frozen=True)
 class State:
     baselines: tuple[str, ...] = ()  # the last is in use; a rollback returns to the one before
-    standings: dict[str, Standing] = field(default_factory=dict)  # by baseline
+    standings: dict[str, AlarmState] = field(default_factory=dict)  # by baseline
     batches: int = 0
     pending_rows: int = 0
     recent: tuple[Brief, ...] = ()
     incidents: dict[str, str] = field(default_factory=dict)  # kind -> the event that opened it
 
     @property
-    def standing(self) -> Standing:
-        return self.standings.get(self.baselines[-1], Standing()) if self.baselines else Standing()
+    def standing(self) -> AlarmState:
+        return (
+            self.standings.get(self.baselines[-1], AlarmState()) if self.baselines else AlarmState()
+        )
 
 
 @dataclass(frozen=True)

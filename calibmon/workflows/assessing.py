@@ -1,7 +1,7 @@
 """A batch's scored rows -> what is found in them."""
 
-from calibmon.alarms.watchman import Alarm, Evidence, Standing
-from calibmon.reports.wording import Finding
+from calibmon.alarms.rules import Alarm, AlarmState, Evidence
+from calibmon.reports.wording import BatchReport
 from calibmon.scoring.records import Records
 from calibmon.settings import Settings
 from calibmon.stats.measure import measure_with_summaries
@@ -23,28 +23,28 @@ def measure_batch(
         if baseline is None:
             needing += ["confidence_shift", "confidence_drift_p_value", "estimated_accuracy"]
         report.undefined.update(dict.fromkeys(needing, reason))
-    return report, baseline.watchman.evidence(summaries) if baseline else {}
+    return report, baseline.rules.evidence(summaries) if baseline else {}
 
 
 def assess(
     rows: ScoredRows, baseline: Baseline | None, model: ModelRef | None, settings: Settings
-) -> tuple[Finding, Evidence]:
+) -> tuple[BatchReport, Evidence]:
     report, evidence = measure_batch(rows.records, baseline, settings)
     facts = with_counts(provenance_of(rows, model, settings), report)
     if baseline is not None:
         facts["reference"] = baseline.data_name
-    strange = rows.harvest.strange
-    if strange is not None:
-        strange = strange.drop(columns="strangeness").reset_index(drop=True)
+    ood_rows = rows.output.ood_rows
+    if ood_rows is not None:
+        ood_rows = ood_rows.drop(columns="strangeness").reset_index(drop=True)
     reference = baseline.reference if baseline else None
-    return Finding(rows.source.name, report, facts, reference, strange, rows.notes), evidence
+    return BatchReport(rows.source.name, report, facts, reference, ood_rows, rows.notes), evidence
 
 
 def assess_alone(
     rows: ScoredRows, basis: Basis | None, model: ModelRef | None, settings: Settings
-) -> tuple[Finding, tuple[Alarm, ...]]:
+) -> tuple[BatchReport, tuple[Alarm, ...]]:
     """As the first batch of a monitor would be."""
     finding, evidence = assess(rows, basis.baseline if basis else None, model, settings)
     if basis is None:
         return finding, ()
-    return finding, basis.baseline.watchman.after(Standing(), evidence, 1, finding.name).alarms
+    return finding, basis.baseline.rules.after(AlarmState(), evidence, 1, finding.name).alarms

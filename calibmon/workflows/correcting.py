@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from calibmon.errors import Refused
-from calibmon.recalibration.judging import Trial, try_correction
-from calibmon.reports.artifacts import write_page, write_trial
+from calibmon.recalibration.judging import HoldoutEvaluation, try_correction
+from calibmon.reports.artifacts import write_evaluation, write_page
 from calibmon.reports.document import Document, as_markdown
-from calibmon.reports.trial_wording import describe_trial
-from calibmon.scoring.reading import Reading
+from calibmon.reports.recalibration_wording import describe_evaluation
+from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import read_tables, uncorrected_predictions, write_tables
 from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
@@ -35,11 +35,11 @@ _CHECKED_ROWS = 200
 
 
 @dataclass(frozen=True)
-class Material:
+class CalibrationSet:
     """Labelled rows, and the model that scored them."""
 
     table: pa.Table
-    reading: Reading
+    output_spec: OutputSpec
     model: LoadedModel | None
     scorer: Scorer
     sample: Sample
@@ -54,11 +54,11 @@ class Material:
         scorer: Scorer,
         basis: Basis | None,
         provenance: dict[str, str],
-    ) -> "Material":
+    ) -> "CalibrationSet":
         table = pa.concat_tables(read_tables(rows.records.path))
         profile = basis.profile if basis else None
         return cls(
-            table, rows.records.reading, model, scorer, rows.harvest.sample, profile, provenance
+            table, rows.records.output_spec, model, scorer, rows.output.sample, profile, provenance
         )
 
 
@@ -87,7 +87,7 @@ class Recalibrated:
 
 
 def correct(
-    material: Material, settings: Settings, run: Run, folder: Path, under: str
+    material: CalibrationSet, settings: Settings, run: Run, folder: Path, under: str
 ) -> Recalibrated:
     """Writes its files to `folder`, which the caller logs at `under`. A refusal is a result."""
     name = settings.name or (material.model.ref.name if material.model else None)
@@ -99,7 +99,7 @@ def correct(
         return Recalibrated(
             False, name, None, settings.method, reason, document, provenance=material.provenance
         )
-    pictures = write_trial(folder, trial, settings.plots)
+    pictures = write_evaluation(folder, trial, settings.plots)
     reason, version, headline = trial.reason, None, "Nothing was registered"
     facts = material.provenance | {"split": trial.split.description, "method": trial.method}
     facts = with_counts(facts, trial.before)
@@ -121,7 +121,7 @@ def correct(
                 )
     except Refused as refusal:
         reason = f"{refusal} {reason}"
-    document = describe_trial(trial, headline, reason, facts)
+    document = describe_evaluation(trial, headline, reason, facts)
     write_page(folder, document, pictures)
     return Recalibrated(
         version is not None, name, version, trial.method, reason, document,
@@ -129,9 +129,11 @@ def correct(
     )  # fmt: skip
 
 
-def _try(material: Material, settings: Settings) -> tuple[Trial, pa.Table]:
+def _try(material: CalibrationSet, settings: Settings) -> tuple[HoldoutEvaluation, pa.Table]:
     table = material.table
-    rows = uncorrected_predictions(table, material.reading, device_for_sums(material.scorer.device))
+    rows = uncorrected_predictions(
+        table, material.output_spec, device_for_sums(material.scorer.device)
+    )
     usable = np.flatnonzero((rows.labels >= 0) & (rows.weight_array() > 0))
     if not len(usable):
         raise Refused(
@@ -139,12 +141,12 @@ def _try(material: Material, settings: Settings) -> tuple[Trial, pa.Table]:
             "labels."
         )
     times = table["time"].to_numpy()[usable] if "time" in table.column_names else None
-    trial = try_correction(rows.take(usable), material.reading.correction, times, settings)
+    trial = try_correction(rows.take(usable), material.output_spec.correction, times, settings)
     return trial, table.take(usable[trial.split.judging])
 
 
 def _register(
-    material: Material,
+    material: CalibrationSet,
     correction: Correction,
     settings: Settings,
     run: Run,
@@ -182,7 +184,7 @@ def _register(
         return name, *registry.register(run, name, save, tags, description)
 
 
-def _check_loaded_back(saved: Path, correction: Correction, material: Material) -> None:
+def _check_loaded_back(saved: Path, correction: Correction, material: CalibrationSet) -> None:
     features, scores = (
         material.sample.features.iloc[:_CHECKED_ROWS],
         material.sample.scores[:_CHECKED_ROWS],

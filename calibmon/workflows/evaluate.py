@@ -19,7 +19,7 @@ from calibmon.store.basis import Basis
 from calibmon.store.models import LoadedModel
 from calibmon.store.runs import Links, Run, add_to_foreign_run, foreign_folder
 from calibmon.workflows.assessing import assess_alone
-from calibmon.workflows.correcting import Material, correct
+from calibmon.workflows.correcting import CalibrationSet, correct
 from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.presenting import add_evidently, now
 from calibmon.workflows.reference import make_basis, passing_basis
@@ -65,11 +65,11 @@ def evaluate(
     metrics, facts = finding.report.metrics, dict(finding.provenance)
     description, under, refusal = as_markdown(document), foreign_folder(run), None
     if basis is not None:
-        add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
+        add_evidently(folder, rows.output.sample, basis, alarms, settings)
         metrics["alarms"] = len(alarms)
     if settings.register:
         basis = make_basis(rows, ref, settings)[0] if own_profile else basis
-        material = Material.of(rows, model, scorer, basis, finding.provenance)
+        material = CalibrationSet.of(rows, model, scorer, basis, finding.provenance)
         outcome = correct(
             material, settings, run, folder / _RECALIBRATION, f"{under}/{_RECALIBRATION}"
         )

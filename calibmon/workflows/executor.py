@@ -16,7 +16,7 @@ from calibmon.inputs.batches import BatchReader
 from calibmon.inputs.formats import arrow_frame
 from calibmon.inputs.table import Table, unique_names, without_empty_rows
 from calibmon.scoring.device import resolve_device
-from calibmon.scoring.harvest import Job, harvest
+from calibmon.scoring.model_pass import Job, run_model
 from calibmon.scoring.records import Records
 from calibmon.scoring.scorer import Scorer
 from calibmon.scratch import scratch
@@ -104,17 +104,19 @@ def _score(
         assignment.delimiter,
         folder=assignment.folder,
     )
-    expectation = replace(scorer.expectation, columns=baseline.columns)
-    reader = BatchReader(table, expectation, settings, scorer.saved, ("target",), may_be_empty=True)
+    input_schema = replace(scorer.input_schema, columns=baseline.columns)
+    reader = BatchReader(
+        table, input_schema, settings, scorer.saved, ("target",), may_be_empty=True
+    )
     batches = iter(reader)
     if (batch := next(batches, None)) is None:
         return None
     job, part = (
-        Job(settings.seed + partition, baseline.reading, assignment.profile),
+        Job(settings.seed + partition, baseline.output_spec, assignment.profile),
         f"{partition:06d}.parquet",
     )
     with scratch() as folder:
-        gathered = harvest(reader, itertools.chain([batch], batches), scorer, job, folder / part)
+        gathered = run_model(reader, itertools.chain([batch], batches), scorer, job, folder / part)
         run.upload(folder, PARTS)  # a task that Spark runs again writes the same file again
     return {
         "harvest": gathered,
@@ -141,7 +143,7 @@ def over_part(assignment: Assignment, work: Callable[[Records], Any], part: str)
             return work(
                 Records(
                     assignment.run().download(f"{PARTS}/{part}", folder),
-                    assignment.baseline.reading,
+                    assignment.baseline.output_spec,
                     device,
                 )
             )

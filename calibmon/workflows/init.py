@@ -9,7 +9,7 @@ from typing import Any
 from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding
-from calibmon.reports.wording import Finding
+from calibmon.reports.wording import BatchReport
 from calibmon.scratch import scratch
 from calibmon.settings import FIELDS, PER_CALL, Settings, parse_settings
 from calibmon.store import models
@@ -75,7 +75,7 @@ def init(given: Mapping[str, Any], replacing: bool = False) -> tuple[str, Result
     return name, result
 
 
-def _notes(name: str, basis: Basis, finding: Finding) -> list[str]:
+def _notes(name: str, basis: Basis, finding: BatchReport) -> list[str]:
     notes, diagnosis = [], finding.report.diagnosis
     if diagnosis is not None and diagnosis.is_fault:
         notes.append(
@@ -87,7 +87,7 @@ def _notes(name: str, basis: Basis, finding: Finding) -> list[str]:
             "There will be no calibration alarm, because no labels were named. If the reference "
             "has them, repeat this with --target COLUMN --replace."
         )
-    elif not basis.baseline.watchman.calibration:
+    elif not basis.baseline.rules.calibration:
         notes.append(
             "There will be no calibration alarm: that needs 10 labelled rows of each outcome in "
             "the reference."

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from calibmon.alarms.watchman import Standing
+from calibmon.alarms.rules import AlarmState
 from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding, write_page
 from calibmon.reports.document import Document, as_markdown
-from calibmon.reports.wording import Finding
+from calibmon.reports.wording import BatchReport
 from calibmon.scoring.late_labels import Join, Joiner, LateLabels, coverage_table, read_late_labels
 from calibmon.scoring.records import Records
 from calibmon.scratch import scratch
@@ -64,13 +64,13 @@ class _Plan:
 
 def add_labels(monitor: Monitor, source: Source) -> Labelled:
     baseline_id = monitor.head().state.baselines[-1]
-    settings, reading = monitor.settings(baseline_id), monitor.baseline(baseline_id).reading
+    settings, output_spec = monitor.settings(baseline_id), monitor.baseline(baseline_id).output_spec
     if settings.id is None or "id" not in monitor.baseline(baseline_id).settings:
         raise CalibmonError(
             "Late labels are joined on an id, and this monitor has none. Repeat calibmon init with "
             "--id COLUMN --replace, and then watch the batches with --again."
         )
-    labels, plan = read_late_labels(source, settings, reading), _Plan()
+    labels, plan = read_late_labels(source, settings, output_spec), _Plan()
     with scratch() as folder:
 
         def needless(head: Event | None) -> Event | None:
@@ -129,7 +129,7 @@ def _make_plan(
             join = joiner.join(
                 download_rows(monitor, entry, download),
                 folder / STAGED / batch.run_id / ROWS_FILE,
-                baseline.reading,
+                baseline.output_spec,
                 entry.watched,
                 scorer=(baseline.model and baseline.model.family) or "",
             )
@@ -141,7 +141,7 @@ def _make_plan(
 def _apply(monitor: Monitor, state: State, run: Run, plan: _Plan) -> Change:
     """Replays the alarms from the earliest changed batch, so the order of files cannot matter."""
     changed = {position: join for position, join in plan.joins.items() if join.changes}
-    standings: dict[str, Standing] = {}
+    standings: dict[str, AlarmState] = {}
     entries = []
     for position, entry in sorted(plan.entries.items()):
         if position not in changed and entry.baseline not in standings:
@@ -150,7 +150,7 @@ def _apply(monitor: Monitor, state: State, run: Run, plan: _Plan) -> Change:
         before = standings.get(entry.baseline, entry.standing_before)
         if position in changed:
             entry, finding = _remeasured(monitor, entry, changed[position], run)
-        standings[entry.baseline] = after = baseline.watchman.after(
+        standings[entry.baseline] = after = baseline.rules.after(
             before, entry.evidence, position, entry.result.batch
         )
         result = replace(entry.result, alarms=after.alarms)
@@ -174,10 +174,10 @@ def _apply(monitor: Monitor, state: State, run: Run, plan: _Plan) -> Change:
     return Change(with_entries(state, tuple(entries)), tuple(entries))
 
 
-def _remeasured(monitor: Monitor, entry: Entry, join: Join, run: Run) -> tuple[Entry, Finding]:
+def _remeasured(monitor: Monitor, entry: Entry, join: Join, run: Run) -> tuple[Entry, BatchReport]:
     baseline = monitor.baseline(entry.baseline)
     report, evidence = measure_batch(
-        Records(join.path, baseline.reading), baseline, monitor.settings(entry.baseline)
+        Records(join.path, baseline.output_spec), baseline, monitor.settings(entry.baseline)
     )
     entry = replace(
         entry,
@@ -188,9 +188,9 @@ def _remeasured(monitor: Monitor, entry: Entry, join: Join, run: Run) -> tuple[E
         verdict=report.diagnosis.verdict if report.diagnosis else "no labels",
         provenance=with_counts(entry.provenance, report),
     )
-    strange = pd.DataFrame(entry.strange) if entry.strange else None
-    return entry, Finding(
-        entry.result.batch, report, entry.provenance, baseline.reference, strange, entry.notes
+    ood_rows = pd.DataFrame(entry.ood_rows) if entry.ood_rows else None
+    return entry, BatchReport(
+        entry.result.batch, report, entry.provenance, baseline.reference, ood_rows, entry.notes
     )
 
 

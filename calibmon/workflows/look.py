@@ -37,7 +37,7 @@ class OneLook:
             finding, alarms = assess_alone(rows, basis, self._ref, settings)
             pictures = write_finding(folder, finding, settings.plots)
             if basis is not None:
-                add_evidently(folder, rows.harvest.sample, basis, alarms, settings)
+                add_evidently(folder, rows.output.sample, basis, alarms, settings)
             run = Run.start_alone(self._client, source.name, "look")
             log_finding(run, folder, finding, alarms, pictures, self._ref, now())
             run.finish()

@@ -95,10 +95,10 @@ class Monitor:
         baseline = self.baseline(run_id)
         stored = parse_settings(baseline.settings)
         settings = parse_settings(baseline.settings | self._given)
-        scale = baseline.reading.scale
+        score_spec = baseline.output_spec.score_spec
         if (
             settings.positive is not None
-            and Spellings(scale.classes).find(settings.positive) == scale.positive
+            and Spellings(score_spec.classes).find(settings.positive) == score_spec.positive
         ):
             settings = replace(settings, positive=stored.positive)
         for name in FIXED:

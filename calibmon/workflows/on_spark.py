@@ -143,7 +143,7 @@ def watch_frame(
         run.finish()
         records = _RecordsOnSpark(
             Path(PARTS),
-            basis.baseline.reading,
+            basis.baseline.output_spec,
             run_id=run.id,
             context=frame.sparkSession.sparkContext,
             assignment=assignment,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from calibmon.alarms.watchman import Alarm
+from calibmon.alarms.rules import Alarm
 from calibmon.reports.artifacts import PAGE, Pictures, write_page
 from calibmon.reports.document import Document, as_markdown, as_terminal_text
-from calibmon.reports.wording import Finding, describe
+from calibmon.reports.wording import BatchReport, describe
 from calibmon.scoring.sample import Sample
 from calibmon.settings import Settings
 from calibmon.store.basis import Basis
@@ -24,13 +24,13 @@ def now() -> int:
 
 
 def document_for(
-    finding: Finding, alarms: tuple[Alarm, ...], run: Run, under: str = ""
+    finding: BatchReport, alarms: tuple[Alarm, ...], run: Run, under: str = ""
 ) -> Document:
     document = describe(finding, alarms)
     return replace(document, links={"Report": run.link(f"/artifacts/{under}{PAGE}")})
 
 
-def result_of(finding: Finding, alarms: tuple[Alarm, ...], run: Run) -> Result:
+def result_of(finding: BatchReport, alarms: tuple[Alarm, ...], run: Run) -> Result:
     text = as_terminal_text(document_for(finding, alarms, run))
     return Result(
         finding.name, run.id, finding.report.metrics, finding.report.undefined, alarms, text
@@ -40,7 +40,7 @@ def result_of(finding: Finding, alarms: tuple[Alarm, ...], run: Run) -> Result:
 def log_finding(
     run: Run,
     folder: Path,
-    finding: Finding,
+    finding: BatchReport,
     alarms: tuple[Alarm, ...],
     pictures: Pictures,
     model: ModelRef | None,
@@ -73,7 +73,7 @@ def add_evidently(
     from calibmon.reports.evidently_report import write_evidently_report
 
     def with_confidence(rows: Sample) -> pd.DataFrame:
-        confidence = basis.baseline.reading.correction.probabilities(rows.scores).max(1)
+        confidence = basis.baseline.output_spec.correction.probabilities(rows.scores).max(1)
         return rows.features.assign(**{"model confidence": confidence})
 
     write_evidently_report(folder, with_confidence(sample), with_confidence(basis.sample))

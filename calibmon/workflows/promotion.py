@@ -9,7 +9,7 @@ from mlflow.entities.model_registry import ModelVersion
 from calibmon.errors import Refused
 from calibmon.inputs.sources import Source
 from calibmon.reports.artifacts import write_finding
-from calibmon.reports.wording import Finding
+from calibmon.reports.wording import BatchReport
 from calibmon.scoring.records import Records, read_tables, write_tables
 from calibmon.scratch import scratch
 from calibmon.serving.model import read_correction
@@ -54,8 +54,10 @@ def promote(monitor: Monitor, version: str | None = None) -> Moved:
     name, number = candidate.name, str(candidate.version)
     model = models.load(client, ModelRef(f"models:/{name}/{number}", name, number))
     assert model.wrapper is not None
-    correction = replace(read_correction(model.wrapper)[0], classes=old.reading.scale.classes)
-    reading = replace(old.reading, correction=correction)
+    correction = replace(
+        read_correction(model.wrapper)[0], classes=old.output_spec.score_spec.classes
+    )
+    output_spec = replace(old.output_spec, correction=correction)
     promotion = Promotion(settings.alias, _holder_before(monitor, candidate, settings.alias))
     with scratch() as folder, scratch() as download:
         source = "/".join(filter(None, [candidate.tags.get(registry.FOLDER_TAG), HELD_OUT_FILE]))
@@ -65,22 +67,22 @@ def promote(monitor: Monitor, version: str | None = None) -> Moved:
             folder / ROWS_FILE,
             (t.select([c for c in t.column_names if c != "novelty"]) for t in tables),
         )
-        records = Records(folder / ROWS_FILE, reading)
-        report, reference, watchman = measure_reference(records, settings)
+        records = Records(folder / ROWS_FILE, output_spec)
+        report, reference, rules = measure_reference(records, settings)
         data_name = f"the held-out rows of version {number}"
         baseline = replace(
             old,
             model=model.ref,
-            reading=reading,
+            output_spec=output_spec,
             reference=reference,
             data_name=data_name,
             promotion=promotion,
-            watchman=replace(watchman, ood=old.watchman.ood),  # novelty stays as it was
+            rules=replace(rules, ood=old.rules.ood),  # novelty stays as it was
         )
         facts = provenance(
-            data_name, Source.of(held_out).digest, reading, records.device, model.ref, settings
+            data_name, Source.of(held_out).digest, output_spec, records.device, model.ref, settings
         )
-        finding = Finding(data_name, report, with_counts(facts, report))
+        finding = BatchReport(data_name, report, with_counts(facts, report))
         pictures, started = write_finding(folder, finding, settings.plots), now()
         replace(basis, baseline=baseline).save(folder)
 

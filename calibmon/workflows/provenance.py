@@ -3,7 +3,7 @@
 import json
 
 from calibmon import __version__
-from calibmon.scoring.reading import Reading
+from calibmon.scoring.output_spec import OutputSpec
 from calibmon.settings import Settings
 from calibmon.stats.report import Report
 from calibmon.store.formats import ModelRef
@@ -13,7 +13,7 @@ from calibmon.workflows.scored import ScoredRows
 def provenance(
     name: str,
     digest: str,
-    reading: Reading,
+    output_spec: OutputSpec,
     device: object,
     model: ModelRef | None,
     settings: Settings,
@@ -23,12 +23,12 @@ def provenance(
         "data_digest": digest,
         "split": "none: every row is measured",
         "model": model or "scores saved with the rows",
-        "output": reading.scale.output,
-        "classes": json.dumps(reading.scale.classes[:200], ensure_ascii=False),
-        "positive": reading.scale.event if reading.scale.binary else None,
+        "output": output_spec.score_spec.output,
+        "classes": json.dumps(output_spec.score_spec.classes[:200], ensure_ascii=False),
+        "positive": output_spec.score_spec.event if output_spec.score_spec.binary else None,
         "weight": settings.weight,
         "bins": settings.bins,
-        "epsilon": reading.scale.epsilon,
+        "epsilon": output_spec.score_spec.epsilon,
         "resampling_unit": f"cluster ({settings.cluster})" if settings.cluster else "row",
         "resamples": settings.resamples,
         "seed": settings.seed,
@@ -45,5 +45,5 @@ def with_counts(facts: dict[str, str], report: Report) -> dict[str, str]:
 
 
 def provenance_of(rows: ScoredRows, model: ModelRef | None, settings: Settings) -> dict[str, str]:
-    source, reading = rows.source, rows.records.reading
-    return provenance(source.name, source.digest, reading, rows.device, model, settings)
+    source, output_spec = rows.source, rows.records.output_spec
+    return provenance(source.name, source.digest, output_spec, rows.device, model, settings)

@@ -22,7 +22,7 @@ from calibmon.store import models
 from calibmon.store.formats import ROWS_FILE, Event
 from calibmon.store.runs import DESCRIPTION, Run, table_tag
 from calibmon.store.tracking import connect
-from calibmon.workflows.correcting import Material, Recalibrated, correct
+from calibmon.workflows.correcting import CalibrationSet, Recalibrated, correct
 from calibmon.workflows.history import batch_runs, current_entries, download_rows, parse_since
 from calibmon.workflows.monitor import Monitor
 from calibmon.workflows.presenting import links_for, now
@@ -65,7 +65,7 @@ def recalibrate(given: Mapping[str, Any], data: Path | None) -> Recalibrated:
     return outcome
 
 
-def _without_monitor(settings: Settings, source: Source | None, folder: Path) -> Material:
+def _without_monitor(settings: Settings, source: Source | None, folder: Path) -> CalibrationSet:
     if source is None or settings.target is None:
         raise CalibmonError("Without a monitor, give --data FILE and --target COLUMN.")
     client = connect()
@@ -73,12 +73,12 @@ def _without_monitor(settings: Settings, source: Source | None, folder: Path) ->
     ref, scorer = model.ref if model else None, scorer_for(model, settings)
     rows = score(source, scorer, settings, folder, builds_profile=settings.abstain)
     basis = make_basis(rows, ref, settings)[0] if settings.abstain else None
-    return Material.of(rows, model, scorer, basis, provenance_of(rows, ref, settings))
+    return CalibrationSet.of(rows, model, scorer, basis, provenance_of(rows, ref, settings))
 
 
 def _from_monitor(
     monitor: Monitor, head: Event, settings: Settings, source: Source | None, folder: Path
-) -> Material:
+) -> CalibrationSet:
     baseline_id = head.state.baselines[-1]
     basis, (model, scorer) = monitor.basis(baseline_id), monitor.model(baseline_id)
     if source is not None:
@@ -87,7 +87,7 @@ def _from_monitor(
         unprofiled = replace(basis, profile=None)  # a correction needs no novelty scores
         rows = score(source, scorer, settings, folder, unprofiled, optional=("id",))
         facts = provenance_of(rows, basis.baseline.model, settings)
-        return Material.of(rows, model, scorer, basis, facts)
+        return CalibrationSet.of(rows, model, scorer, basis, facts)
     paths, name = _stored_rows(monitor, head, settings, folder)
     digest = hashlib.sha256("".join(Source.of(path).digest for path in paths).encode()).hexdigest()
     tables = [
@@ -104,10 +104,10 @@ def _from_monitor(
                 "column."
             )
     facts = provenance(
-        name, digest, basis.baseline.reading, scorer.device, basis.baseline.model, settings
+        name, digest, basis.baseline.output_spec, scorer.device, basis.baseline.model, settings
     )
-    return Material(
-        table, basis.baseline.reading, model, scorer, basis.sample, basis.profile, facts
+    return CalibrationSet(
+        table, basis.baseline.output_spec, model, scorer, basis.sample, basis.profile, facts
     )
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from calibmon.inputs.batches import Batch, BatchReader, expected_names
+from calibmon.inputs.batches import BatchReader, Chunk, expected_names
 from calibmon.inputs.sources import Named, Readable
-from calibmon.scoring.harvest import Harvest, Job, harvest
-from calibmon.scoring.reading import settle_reading
+from calibmon.scoring.model_pass import Job, ScoringOutput, run_model
+from calibmon.scoring.output_spec import settle_output_spec
 from calibmon.scoring.records import Records, check_records
 from calibmon.scoring.scorer import ModelScorer, Scorer
 from calibmon.settings import Settings
@@ -23,7 +23,7 @@ from calibmon.store.models import LoadedModel
 class ScoredRows:
     source: Named
     records: Records
-    harvest: Harvest
+    output: ScoringOutput
     notes: list[str]
     device: str
 
@@ -48,35 +48,37 @@ def score(
 
     A model that does not name its inputs gets the columns that it would get of `like`.
     """
-    expectation, job = scorer.expectation, Job(settings.seed, builds_profile=builds_profile)
+    input_schema, job = scorer.input_schema, Job(settings.seed, builds_profile=builds_profile)
     if basis is not None:
-        expectation = replace(expectation, columns=basis.baseline.columns)
-        job = Job(settings.seed, basis.baseline.reading, basis.profile)
-    elif like is not None and expectation.columns is None:
+        input_schema = replace(input_schema, columns=basis.baseline.columns)
+        job = Job(settings.seed, basis.baseline.output_spec, basis.profile)
+    elif like is not None and input_schema.columns is None:
         inputs = BatchReader(
-            like.open((), settings), expectation, settings, optional=optional
+            like.open((), settings), input_schema, settings, optional=optional
         ).columns
-        expectation = replace(expectation, columns=inputs)
-    table = source.open(expected_names(expectation, settings, scorer.saved), settings)
-    reader = BatchReader(table, expectation, settings, scorer.saved, optional)
+        input_schema = replace(input_schema, columns=inputs)
+    table = source.open(expected_names(input_schema, settings, scorer.saved), settings)
+    reader = BatchReader(table, input_schema, settings, scorer.saved, optional)
     path = folder / ROWS_FILE
-    gathered = harvest(reader, _with_progress(reader), scorer, job, path)
-    reading, where = job.reading, table.locate("{}")
-    if reading is None:
-        assert gathered.survey is not None
-        survey = replace(gathered.survey, labels=gathered.survey.labels | other_labels)
-        reading = settle_reading(scorer, gathered.first, survey, settings)
-        check_records(path, reading, where)
+    gathered = run_model(reader, _with_progress(reader), scorer, job, path)
+    output_spec, where = job.output_spec, table.locate("{}")
+    if output_spec is None:
+        assert gathered.score_stats is not None
+        score_stats = replace(
+            gathered.score_stats, labels=gathered.score_stats.labels | other_labels
+        )
+        output_spec = settle_output_spec(scorer, gathered.first, score_stats, settings)
+        check_records(path, output_spec, where)
     return ScoredRows(
         source,
-        Records(path, reading, device_for_sums(scorer.device), where),
+        Records(path, output_spec, device_for_sums(scorer.device), where),
         gathered,
         reader.notes,
         str(scorer.device),
     )
 
 
-def _with_progress(reader: BatchReader) -> Iterator[Batch]:
+def _with_progress(reader: BatchReader) -> Iterator[Chunk]:
     with tqdm(
         total=reader.table.rows, unit=" rows", unit_scale=True, delay=1, leave=False, disable=None
     ) as bar:

@@ -56,8 +56,8 @@ def status_document(ledger: Ledger, state: State, baseline: Baseline) -> Documen
         f"Reference: {baseline.data_name}, {baseline.reference.metrics['rows']:,.0f} rows",
         f"Batches: {state.batches:,}; rows waiting for a label: {state.pending_rows:,}",
     ]
-    if baseline.reading.scale.binary:
-        numbers.insert(1, f"Positive class: {baseline.reading.scale.event!r}")
+    if baseline.output_spec.score_spec.binary:
+        numbers.insert(1, f"Positive class: {baseline.output_spec.score_spec.event!r}")
     tables, links = {}, {"Charts": ledger.root.link("/model-metrics")}
     if state.recent:
         latest = state.recent[-1]

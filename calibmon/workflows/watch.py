@@ -41,8 +41,8 @@ def watch(monitor: Monitor, source: Source) -> Iterator[Watched]:
         yield watch_batch(monitor, source, partial(_score_here, monitor, source))
         return
     _, scorer = monitor.model(baseline)
-    expectation = replace(scorer.expectation, columns=monitor.baseline(baseline).columns)
-    table = source.open(expected_names(expectation, settings, scorer.saved), settings)
+    input_schema = replace(scorer.input_schema, columns=monitor.baseline(baseline).columns)
+    table = source.open(expected_names(input_schema, settings, scorer.saved), settings)
     with scratch() as folder:
         for period in split_by_period(table, settings, folder):
             yield watch_batch(monitor, period, partial(_score_here, monitor, period))
@@ -87,15 +87,15 @@ def _add_batch(
     baseline, source, elsewhere = basis.baseline, rows.source, rows.records.run_id
     finding, evidence = assess(rows, baseline, baseline.model, settings)
     pictures, started = write_finding(folder, finding, settings.plots), now()
-    ids = json.dumps(rows.harvest.ids)
+    ids = json.dumps(rows.output.ids)
 
     def prepare(state: State, run: Run) -> Change:
         if state.baselines[-1] != baseline_id:
             monitor.ledger.discard(run.id)
             raise _BaselineChanged
         position = state.batches + 1
-        standing = baseline.watchman.after(state.standing, evidence, position, source.name)
-        add_evidently(folder, rows.harvest.sample, basis, standing.alarms, settings)
+        standing = baseline.rules.after(state.standing, evidence, position, source.name)
+        add_evidently(folder, rows.output.sample, basis, standing.alarms, settings)
         tags = {POSITION_TAG: str(position), BASELINE_TAG: baseline_id, IDS_TAG: ids}
         log_finding(run, folder, finding, standing.alarms, pictures, baseline.model, started, tags)
         diagnosis, metrics = finding.report.diagnosis, finding.report.metrics
@@ -111,9 +111,9 @@ def _add_batch(
             standing_before=state.standing,
             verdict=diagnosis.verdict if diagnosis else "no labels",
             provenance=finding.provenance,
-            strange=[]
-            if finding.strange is None
-            else json.loads(finding.strange.to_json(orient="records")),
+            ood_rows=[]
+            if finding.ood_rows is None
+            else json.loads(finding.ood_rows.to_json(orient="records")),
             notes=finding.notes,
         )
         state = replace(

@@ -4,14 +4,16 @@ import numpy as np
 import pandas as pd
 
 from calibmon.stats.arrays import Array
-from calibmon.stats.groups import WHOLE, Group
-from calibmon.stats.measurement import Measurement
-from calibmon.stats.predictions import Scale
+from calibmon.stats.grouping import WHOLE, Group
+from calibmon.stats.metrics import Metrics
+from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.report import Options, flatten
 from calibmon.stats.summary import Summary
 
 
-def slice_table(summaries: dict[Group, Summary], scale: Scale, options: Options) -> pd.DataFrame:
+def slice_table(
+    summaries: dict[Group, Summary], score_spec: ScoreSpec, options: Options
+) -> pd.DataFrame:
     """A row per group, worst first.
 
     Among many groups some look bad by chance, so verdicts rest on Holm-adjusted p-values, and
@@ -20,7 +22,7 @@ def slice_table(summaries: dict[Group, Summary], scale: Scale, options: Options)
     rows, verdicts = [], []
     for (column, value), summary in sorted(summaries.items()):
         if (column, value) != WHOLE and summary.confidence is not None:
-            measurement = Measurement(summary, scale, options)
+            measurement = Metrics(summary, score_spec, options)
             rows.append({"slice": column, "value": value} | flatten(measurement.estimates, options))
             verdicts.append(measurement.diagnoser)
     table = pd.DataFrame(rows)

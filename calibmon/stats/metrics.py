@@ -15,9 +15,9 @@ from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import Diagnosis, Spread, diagnose
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.logistic import fit_line, fit_shift
-from calibmon.stats.predictions import RowSource, Scale
+from calibmon.stats.predictions import RowSource, ScoreSpec
 from calibmon.stats.ranking import Ranked, binary_auroc
-from calibmon.stats.report import Options, Reference, Report
+from calibmon.stats.report import Options, ReferenceStats, Report
 from calibmon.stats.summary import OutcomeSummary, Summary
 from calibmon.stats.temperature import binary_temperature, multiclass_temperature
 from calibmon.stats.totals import Totals
@@ -29,16 +29,25 @@ _NEED_LABELS = (
 )
 
 
-class Measurement:
+class Metrics:
     """Every metric of a summary. `report` adds the verdict and the curves.
 
     A multiclass model's temperature and the interval of its AUROC need the rows of `source`.
     """
 
     def __init__(
-        self, summary: Summary, scale: Scale, options: Options, source: RowSource | None = None
+        self,
+        summary: Summary,
+        score_spec: ScoreSpec,
+        options: Options,
+        source: RowSource | None = None,
     ) -> None:
-        self._summary, self._scale, self._options, self._source = summary, scale, options, source
+        self._summary, self._score_spec, self._options, self._source = (
+            summary,
+            score_spec,
+            options,
+            source,
+        )
         self.estimates: dict[str, Estimate] = {}
         self.undefined: dict[str, str] = {}
         self._cells: Cells | None = None
@@ -52,7 +61,7 @@ class Measurement:
         if summary.novelty is not None:
             self._novelty(summary.novelty.totals)
         if summary.outcomes is None:
-            names = (*_NEED_LABELS, "observed_rate") if scale.binary else _NEED_LABELS
+            names = (*_NEED_LABELS, "observed_rate") if score_spec.binary else _NEED_LABELS
             self.undefined = dict.fromkeys(names, "no row has a label")
             return
         self._cells = cells = Cells(summary.outcomes.histogram)
@@ -62,20 +71,19 @@ class Measurement:
         self._fits(cells)
         self._tests(summary.outcomes, cells)
         self._by_class(summary.outcomes, cells, ranked)
-        self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, scale)
+        self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, score_spec)
 
-    def report(self, reference: Reference | None = None) -> Report:
+    def report(self, reference: ReferenceStats | None = None) -> Report:
         outcomes, cells, seen = self._summary.outcomes, self._cells, self._summary.confidence
         assert seen is not None
         confidence = drift.Confidence.of(seen)
         drifted = drift.compare(confidence, reference.confidence) if reference else {}
         report = Report(
-            self._scale,
+            self._score_spec,
             self._options,
             self.estimates | drifted,
             self.undefined,
             confidence,
-            seen.totals.clusters,
             novelty_grid=self._summary.novelty.grid if self._summary.novelty else None,
         )
         if outcomes is None or cells is None or self.diagnoser is None:
@@ -95,7 +103,7 @@ class Measurement:
             self.undefined |= {name: str(reason) for name in names if name not in self.estimates}
 
     def _count(self, summary: Summary) -> None:
-        binary = self._scale.binary
+        binary = self._score_spec.binary
         counts = {
             "rows": summary.rows,
             "labelled_rows": summary.labelled_rows,
@@ -125,7 +133,7 @@ class Measurement:
             self.undefined["ood_confidence"] = "no row is flagged"
 
     def _means(self, outcomes: OutcomeSummary) -> None:
-        totals, binary = outcomes.totals, self._scale.binary
+        totals, binary = outcomes.totals, self._score_spec.binary
         self.estimates["accuracy"] = totals.proportion("correct")
         self.estimates["overconfidence"] = totals.symmetric("overconfidence")
         self.estimates["brier"] = totals.positive("brier")
@@ -145,7 +153,7 @@ class Measurement:
                 ece.equal_mass_membership(cells, bins),
             ),
         }
-        if self._scale.binary:
+        if self._score_spec.binary:
             top_label = outcomes.top_label_bins.gaps(), ece.top_label_membership(cells, bins)
             variants["ece_top_label"] = top_label
         for name, (gaps, membership) in variants.items():
@@ -156,7 +164,7 @@ class Measurement:
         self.estimates["ece_noise_floor"] = Estimate(ece.noise_floor(outcomes.bins, cells))
 
     def _fits(self, cells: Cells) -> None:
-        binary = self._scale.binary
+        binary = self._score_spec.binary
         with self._defining("intercept_in_the_large"):
             self.estimates["intercept_in_the_large"] = fit_shift(cells)
         with self._defining("slope", "intercept", *(["temperature"] if binary else [])):
@@ -187,7 +195,7 @@ class Measurement:
                 self.estimates["ece_classwise"] = self.estimates["ece"]
                 self.estimates["auroc"] = binary_auroc(cells, ranked)
                 return
-            self._classwise = classwise = Classwise(histogram, bins, self._scale.classes)
+            self._classwise = classwise = Classwise(histogram, bins, self._score_spec.classes)
             self.estimates["ece_classwise"] = Estimate(float(classwise.eces.mean()))
             self.estimates["auroc"] = classwise.macro_auroc(
                 self._source if self._options.resamples else None

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from calibmon.recalibration.judging import Trial
+from calibmon.recalibration.judging import HoldoutEvaluation
 from calibmon.reports.document import Document
 from calibmon.reports.wording import provenance_table, with_interval
 
@@ -24,10 +24,14 @@ _TITLES = {
 }
 
 
-def describe_trial(
-    trial: Trial, headline: str, reason: str, provenance: dict[str, str]
+def describe_evaluation(
+    evaluation: HoldoutEvaluation, headline: str, reason: str, provenance: dict[str, str]
 ) -> Document:
-    before, after, correction = trial.before.metrics, trial.after.metrics, trial.correction
+    before, after, correction = (
+        evaluation.before.metrics,
+        evaluation.after.metrics,
+        evaluation.correction,
+    )
     comparison = pd.DataFrame(
         {
             "metric": name,
@@ -42,16 +46,21 @@ def describe_trial(
     elif correction.biases:
         parameters += ", and a bias per class"
     changed = (
-        f"{trial.changed_classes:,} predicted classes change"
-        if trial.changed_classes
+        f"{evaluation.changed_classes:,} predicted classes change"
+        if evaluation.changed_classes
         else "no predicted class changes"
     )
-    tables = {_TITLES[name]: trial.tables[name] for name in _TITLES if name in trial.tables}
+    tables = {
+        _TITLES[name]: evaluation.tables[name] for name in _TITLES if name in evaluation.tables
+    }
     methods = tables.pop(_TITLES["methods"])
     return Document(
         title=headline,
         verdict=[reason],
-        numbers=[f"{parameters}; {changed}", f"{provenance['data']}: {trial.split.description}"],
+        numbers=[
+            f"{parameters}; {changed}",
+            f"{provenance['data']}: {evaluation.split.description}",
+        ],
         tables={"On the held-out rows": comparison} | tables,
         details={_TITLES["methods"]: methods, "How it was measured": provenance_table(provenance)},
     )

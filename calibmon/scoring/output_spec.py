@@ -12,25 +12,27 @@ from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.base import Scored
 from calibmon.settings import Settings
 from calibmon.stats.classes import Label, classes_in_names, settle_classes, spelling_key
-from calibmon.stats.predictions import Output, Scale
+from calibmon.stats.predictions import Output, ScoreSpec
 from calibmon.stats.validation import epsilon_for, first_row_not_summing_to_one, smallest_gap
 
 
 @dataclass(frozen=True)
-class Reading:
-    scale: Scale  # of the uncorrected scores
+class OutputSpec:
+    score_spec: ScoreSpec  # of the uncorrected scores
     correction: Correction  # its method is "none" for a model that calibmon did not register
     unknown_labels: Literal["error", "wrong"]
 
     @property
-    def served_scale(self) -> Scale:
+    def served_spec(self) -> ScoreSpec:
         return (
-            self.scale if self.correction.method == "none" else replace(self.scale, output="logits")
+            self.score_spec
+            if self.correction.method == "none"
+            else replace(self.score_spec, output="logits")
         )
 
 
 @dataclass(frozen=True)
-class Survey:
+class ScoreStats:
     """What some rows show of a model's scores and labels. Adds up over chunks."""
 
     lowest: float
@@ -42,7 +44,7 @@ class Survey:
     labels: frozenset[str]
 
     @classmethod
-    def of(cls, scores: torch.Tensor, labels: frozenset[str]) -> "Survey":
+    def of(cls, scores: torch.Tensor, labels: frozenset[str]) -> "ScoreStats":
         lowest, highest = map(float, torch.aminmax(scores))
         in_range, wide = lowest >= 0 and highest <= 1, scores.shape[1] > 1
         columns = scores.split(1, dim=1) if scores.shape[1] == 2 else [scores]
@@ -56,8 +58,8 @@ class Survey:
             labels,
         )
 
-    def __add__(self, other: "Survey") -> "Survey":
-        return Survey(
+    def __add__(self, other: "ScoreStats") -> "ScoreStats":
+        return ScoreStats(
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
             self.sum_to_one and other.sum_to_one,
@@ -68,9 +70,11 @@ class Survey:
         )
 
 
-def settle_reading(scorer: Scorer, first: Scored, survey: Survey, settings: Settings) -> Reading:
+def settle_output_spec(
+    scorer: Scorer, first: Scored, score_stats: ScoreStats, settings: Settings
+) -> OutputSpec:
     """`first` is any chunk's answer, for what the model itself says about its scores."""
-    columns, labels = first.scores.shape[1], sorted(survey.labels)
+    columns, labels = first.scores.shape[1], sorted(score_stats.labels)
     known = scorer.correction
     own = known.classes if known else scorer.flavour.classes if scorer.flavour else None
     # `classes` can rename a model's classes, but the model knows the order of its own names.
@@ -88,17 +92,21 @@ def settle_reading(scorer: Scorer, first: Scored, survey: Survey, settings: Sett
         classes, positive = classes[::-1], 1  # a saved column is the positive class's score
     if known is not None:
         output: Output = "logits" if known.output == "logits" else "probabilities"
-        return Reading(
-            Scale(output, classes, positive, known.epsilon),
+        return OutputSpec(
+            ScoreSpec(output, classes, positive, known.epsilon),
             replace(known, classes=classes),
             settings.unknown_labels,
         )
-    output = _output(scorer, first, survey, settings)
-    gap = survey.gaps[positive] if positive is not None and columns == 2 else survey.gaps[0]
+    output = _output(scorer, first, score_stats, settings)
+    gap = (
+        score_stats.gaps[positive] if positive is not None and columns == 2 else score_stats.gaps[0]
+    )
     epsilon = settings.epsilon or epsilon_for(gap, output)
-    normalised = output == "logits" and survey.exponentials_sum_to_one
+    normalised = output == "logits" and score_stats.exponentials_sum_to_one
     correction = Correction(output, classes, positive, epsilon, normalised)
-    return Reading(Scale(output, classes, positive, epsilon), correction, settings.unknown_labels)
+    return OutputSpec(
+        ScoreSpec(output, classes, positive, epsilon), correction, settings.unknown_labels
+    )
 
 
 def _numbered(labels: list[str]) -> tuple[Label, ...] | None:
@@ -108,18 +116,18 @@ def _numbered(labels: list[str]) -> tuple[Label, ...] | None:
     return settle_classes(1, labels, None, None)[0] if labels else None
 
 
-def _output(scorer: Scorer, first: Scored, survey: Survey, settings: Settings) -> Output:
+def _output(scorer: Scorer, first: Scored, score_stats: ScoreStats, settings: Settings) -> Output:
     if settings.output != "auto":
         return settings.output
     if first.output is not None:
         return "logits" if first.output == "logits" else "probabilities"
     is_one_model_column = scorer.flavour is not None and first.scores.shape[1] == 1
-    if is_one_model_column and survey.whole_numbers and survey.lowest >= 0:
+    if is_one_model_column and score_stats.whole_numbers and score_stats.lowest >= 0:
         raise UnscorableModel(f"{LABELS_ONLY} If its 0s and 1s are probabilities, set `output`.")
-    if survey.sum_to_one:
+    if score_stats.sum_to_one:
         return "probabilities"
     # Otherwise only a network's scores, or a model's that go well below 0, are taken for logits.
     # A saved -1 or a 1.3 is more often a fault, and checking them as probabilities names it.
     is_network = scorer.flavour is not None and scorer.flavour.is_network
-    goes_negative = scorer.flavour is not None and survey.lowest < -0.01
+    goes_negative = scorer.flavour is not None and score_stats.lowest < -0.01
     return "logits" if is_network or goes_negative else "probabilities"

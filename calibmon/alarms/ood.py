@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr, rel_entr
 
 from calibmon.alarms.clustering import borrowed_rows, correlation_of
-from calibmon.alarms.detector import Findings
+from calibmon.alarms.detector import WindowTests
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.summary import Summary
 
@@ -15,18 +15,17 @@ _LEAST_ROWS = 50
 
 
 @dataclass(frozen=True)
-class ForeignDetector:
+class OodDetector:
     """A one-sided likelihood-ratio test of two shares. Evidence is all and flagged rows."""
 
     material: ClassVar[float] = 0.02  # the share of rows beyond the reference's
-    width: ClassVar[int] = 2
 
     rows: float
     flagged: float
     correlation: float
 
     @classmethod
-    def of(cls, summary: Summary) -> "ForeignDetector | None":
+    def of(cls, summary: Summary) -> "OodDetector | None":
         if summary.novelty is None or summary.novelty.totals.rows < _LEAST_ROWS:
             return None
         totals = summary.novelty.totals
@@ -40,7 +39,7 @@ class ForeignDetector:
         rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("flagged")
         return rows * np.array([1, totals.mean("flagged")])
 
-    def test(self, windows: Array) -> Findings:
+    def test(self, windows: Array) -> WindowTests:
         rows, flagged = windows.T
         # The flag's threshold is an order statistic: one more row would have been flagged next.
         known, known_flagged = self.rows + 1, self.flagged + 1
@@ -52,7 +51,7 @@ class ForeignDetector:
         )
         excess = ratio(flagged, rows) - self.flagged / self.rows
         p_value = np.where(excess > 0, ndtr(-np.sqrt(np.maximum(deviance, 0))), 1)
-        return Findings(excess, ratio(np.sqrt(flagged + 1), rows, np.inf), p_value)
+        return WindowTests(excess, ratio(np.sqrt(flagged + 1), rows, np.inf), p_value)
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
         return (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from calibmon.inputs.columns import Column, Expectation, Kind
+from calibmon.inputs.columns import Column, InputSchema, Kind
 from calibmon.serving.flavours.base import Flavour
 from calibmon.serving.flavours.transformers import Transformers
 
@@ -16,7 +16,7 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def expectation_of(flavour: Flavour, features: tuple[str, ...]) -> Expectation:
+def input_schema_of(flavour: Flavour, features: tuple[str, ...]) -> InputSchema:
     takes_images = isinstance(flavour, Transformers) and flavour.takes_images
     dtype = None if flavour.dtype is None else flavour.dtype.name
     takes_text = isinstance(flavour, Transformers) or (dtype or "").startswith(("str", "object"))
@@ -29,7 +29,7 @@ def expectation_of(flavour: Flavour, features: tuple[str, ...]) -> Expectation:
     if columns is not None:
         known = dict(_encoder_categories(flavour.raw, [column.name for column in columns]))
         columns = [_with_known(column, known.get(column.name)) for column in columns]
-    return Expectation(
+    return InputSchema(
         None if columns is None or (takes_images and not features) else tuple(columns),
         flavour.shape,
         dtype,

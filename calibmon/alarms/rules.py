@@ -7,12 +7,12 @@ import numpy as np
 
 from calibmon.alarms.calibration import CalibrationDetector
 from calibmon.alarms.confidence import ConfidenceDetector
-from calibmon.alarms.detector import Detector, Findings, Kind
-from calibmon.alarms.foreign import ForeignDetector
+from calibmon.alarms.detector import Detector, Kind, WindowTests
 from calibmon.alarms.history import History
+from calibmon.alarms.ood import OodDetector
 from calibmon.stats.arrays import Array
-from calibmon.stats.groups import Group
-from calibmon.stats.predictions import Scale
+from calibmon.stats.grouping import Group
+from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.summary import Summary
 
 Evidence = dict[Kind, list[list[float]]]  # for each kind, groups x the detector's width
@@ -41,7 +41,7 @@ class Alarm:
 
 
 @dataclass(frozen=True)
-class Standing:
+class AlarmState:
     """All that the alarms remember."""
 
     histories: dict[Kind, History] = field(default_factory=dict)
@@ -49,19 +49,19 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Watchman:
+class AlarmRules:
     """The reference's side of every test. Each kind's first group is the whole."""
 
     calibration: tuple[tuple[Group, CalibrationDetector], ...]
     confidence: tuple[tuple[Group, ConfidenceDetector], ...]
-    ood: tuple[tuple[Group, ForeignDetector], ...]
+    ood: tuple[tuple[Group, OodDetector], ...]
     subject: str
     false_alarm_rate: float
 
     @classmethod
     def of(
-        cls, summaries: Mapping[Group, Summary], scale: Scale, false_alarm_rate: float
-    ) -> "Watchman":
+        cls, summaries: Mapping[Group, Summary], score_spec: ScoreSpec, false_alarm_rate: float
+    ) -> "AlarmRules":
         # The whole is the largest, and its empty name comes first among equals.
         largest = sorted(summaries, key=lambda group: (-summaries[group].rows, group))[
             : 1 + _MOST_GROUPS
@@ -71,8 +71,8 @@ class Watchman:
             tuple(
                 (g, whole) for g in largest[:1] if (whole := ConfidenceDetector.of(summaries[g]))
             ),
-            tuple((g, foreign) for g in largest if (foreign := ForeignDetector.of(summaries[g]))),
-            f"the predicted risk of {scale.event!r}" if scale.binary else "confidence",
+            tuple((g, foreign) for g in largest if (foreign := OodDetector.of(summaries[g]))),
+            f"the predicted risk of {score_spec.event!r}" if score_spec.binary else "confidence",
             false_alarm_rate,
         )
 
@@ -87,11 +87,11 @@ class Watchman:
                 ]
         return gathered
 
-    def after(self, standing: Standing, evidence: Evidence, position: int, name: str) -> Standing:
+    def after(self, state: AlarmState, evidence: Evidence, position: int, name: str) -> AlarmState:
         """The standing once the batch at `position` is added. A kind without evidence stays."""
         histories, alarms = (
-            dict(standing.histories),
-            {alarm.kind: alarm for alarm in standing.alarms},
+            dict(state.histories),
+            {alarm.kind: alarm for alarm in state.alarms},
         )
         for kind, sums in evidence.items():
             history = histories.get(kind, History()).with_batch(sums, position, name)
@@ -102,7 +102,7 @@ class Watchman:
             found = self._scan(kind, history, current.raised_at if current else position)
             if alarm := found or current:
                 alarms[kind] = alarm
-        return Standing(histories, tuple(alarms[kind] for kind in _SHARES if kind in alarms))
+        return AlarmState(histories, tuple(alarms[kind] for kind in _SHARES if kind in alarms))
 
     def _detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
         return getattr(self, kind)
@@ -150,7 +150,7 @@ class Watchman:
         return int(recovered.argmax()) if recovered.any() else None
 
 
-def _worst_slice(findings: list[Findings], window: int) -> int:
+def _worst_slice(findings: list[WindowTests], window: int) -> int:
     """The group with the largest effect that its rows can vouch for; 0 without slices."""
     assured: Array = np.array(
         [each.effect[window] - 2 * each.error[window] for each in findings[1:]]
