@@ -151,19 +151,19 @@ def test_a_few_wrong_rows_at_0_or_1_do_not_decide_the_fit(measure, random):
 
 
 @pytest.mark.parametrize(
-    ("labels", "scores", "reason"),
+    ("labels", "scores", "of_slope", "of_temperature"),
     [
-        ([0, 0, 1, 1], [0.1, 0.6, 0.7, 0.9], "separate"),
-        ([0, 0, 1, 1], [0.1, 0.6, 0.6, 0.9], "separate"),
-        ([0, 1, 0, 1], [0.3] * 4, "same score"),
-        ([1], [0.8], "same outcome"),
-        ([0, 1, 2], np.eye(3) * 0.7 + 0.1, ""),
+        ([0, 0, 1, 1], [0.1, 0.6, 0.7, 0.9], "separate", "separate"),
+        ([0, 0, 1, 1], [0.1, 0.6, 0.6, 0.9], "separate", "separate"),
+        ([0, 1, 0, 1], [0.3] * 4, "same score", "same score"),
+        ([1], [0.8], "same outcome", "same outcome"),
+        ([0, 1, 2], np.eye(3) * 0.7 + 0.1, "same outcome", "every top label is right"),
     ],
 )
-def test_fits_without_a_solution_are_undefined(measure, labels, scores, reason):
+def test_fits_without_a_solution_are_undefined(measure, labels, scores, of_slope, of_temperature):
     metrics, undefined = measure(labels, scores)
     assert not {"slope", "temperature"} & metrics.keys()
-    assert reason in undefined["slope"] and reason in undefined["temperature"]
+    assert of_slope in undefined["slope"] and of_temperature in undefined["temperature"]
     with pytest.raises(CalibmonError, match="undefined"):
         calibmon.fit_temperature(labels, probabilities=scores)
 

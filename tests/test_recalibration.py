@@ -224,7 +224,8 @@ sys.modules.update(dict.fromkeys(["calibmon", "calibmon_mlflow"]))
 import mlflow, pandas
 model = mlflow.pyfunc.load_model("models:/loans@calibrated")
 rows = pandas.read_parquet("rows.parquet")
-assert not model.predict(rows, params={"output": "full"})["flag"].all()
+assert model.predict(rows, params={"output": "full"})["flag"].sum() <= 3  # 1% of 50 is expected
+assert model.predict(rows.assign(income=1e6), params={"output": "full"})["flag"].all()
 print(json.dumps(model.predict(rows, params={"output": "probabilities"})["default"].tolist()))
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == approx(expected)

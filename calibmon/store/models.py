@@ -15,6 +15,7 @@ from mlflow.models import Model
 from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError
 from calibmon.serving.loading import load_pyfunc
+from calibmon.serving.mlflow_internals import implementation_of
 from calibmon.serving.model import BASE_FOLDER
 from calibmon.store.failures import explain_failure, is_missing
 from calibmon.store.formats import ModelRef
@@ -121,7 +122,7 @@ def adopt(client: MlflowClient, model: Any) -> LoadedModel:
     uri = f"models:/{metadata.model_id}" if metadata.model_id else ""
     if not uri and metadata.run_id and metadata.artifact_path:
         uri = f"runs:/{metadata.run_id}/{metadata.artifact_path}"
-    served = getattr(model, "_model_impl", None)
+    served = implementation_of(model)
     if _is_ours(metadata) and served is not None and hasattr(served, "base"):
         ref = _identified(client, ModelRef(uri), metadata, served.base)
         return LoadedModel(ref, served.base, served.folder / BASE_FOLDER, served.folder)

@@ -19,6 +19,7 @@ from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
 from calibmon.scratch import scratch
 from calibmon.serving.correction import Correction
+from calibmon.serving.mlflow_internals import implementation_of
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
 from calibmon.stats.arrays import device_for_sums
@@ -194,7 +195,7 @@ def _check_loaded_back(saved: Path, correction: Correction, material: Calibratio
             str(saved), True, model_config={"device": str(material.scorer.device)}
         )
         # Past the signature, which may refuse gaps in integers that the model itself takes.
-        answer = loaded._model_impl.predict(features, {"output": "probabilities"}).to_numpy()
+        answer = implementation_of(loaded).predict(features, {"output": "probabilities"}).to_numpy()
     except Exception as error:  # it runs the user's model
         raise Refused(
             f"The version could not be loaded back and run: {type(error).__name__}: {error}"

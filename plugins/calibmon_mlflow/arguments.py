@@ -23,6 +23,7 @@ from calibmon.scratch import scratch
 from calibmon.store.failures import failures_explained
 from calibmon.store.runs import PREFIX, Links, Run
 from calibmon.workflows.evaluate import evaluate
+from calibmon_mlflow.mlflow_internals import knows_spark
 
 _log = logging.getLogger("calibmon")
 _ARTIFACTS: dict[str, Any] = {
@@ -117,10 +118,7 @@ def _frame_and_settings(
 
 def _tell_of_cut_spark_data(run: Any, dataset: Any, rows: int) -> None:
     """MLflow keeps the first rows of a Spark DataFrame, which need not be like the rest."""
-    if (
-        rows == dataset.SPARK_DATAFRAME_LIMIT
-        and getattr(dataset, "_spark_df_type", None) is not None
-    ):
+    if rows == dataset.SPARK_DATAFRAME_LIMIT and knows_spark(dataset):
         logged = [
             each.dataset
             for each in run.inputs.dataset_inputs

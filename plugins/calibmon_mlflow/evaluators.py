@@ -12,6 +12,7 @@ from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError, UnscorableModel
 from calibmon.settings import FIELDS
+from calibmon_mlflow.mlflow_internals import Questions
 
 _log = logging.getLogger("calibmon")
 
@@ -20,28 +21,29 @@ class CalibrationEvaluator(ModelEvaluator):
     model_type = "classifier"
 
     def __init__(self) -> None:
-        self._times_asked = 0
+        self.questions = Questions()
 
     def can_evaluate(self, *, model_type: str, evaluator_config: Any, **kwargs: Any) -> bool:  # type: ignore[override]
-        self._times_asked += 1
+        self.questions.record()
         return model_type == self.model_type
 
     @property
     def _was_asked_for(self) -> bool:
-        """MLflow asks a named evaluator once, and one that it came upon by itself twice."""
-        return self._times_asked < 2
+        return self.questions.suggest_a_name
 
     def evaluate(
         self, *, model: Any = None, dataset: Any, run_id: str, evaluator_config: Any, **kwargs: Any
     ) -> EvaluationResult | None:
         config = dict(evaluator_config or {})
         if not self._was_asked_for:
-            # Somebody's plain call: it runs only on settings of its own, and never registers.
+            # Somebody's plain call: it runs only on settings of its own.
             config = {key: value for key, value in config.items() if key in FIELDS}
             if not config:
                 return None
-            if config.pop("register", False):
-                _log.warning('calibmon registers a version only with evaluators="calibmon".')
+        is_named_by_type = self.model_type != CalibrationEvaluator.model_type
+        if config.get("register") and not (is_named_by_type or self.questions.prove_a_name()):
+            del config["register"]
+            _log.warning('calibmon registers a version only with evaluators="calibmon".')
         try:
             from calibmon_mlflow.arguments import run_evaluation
 

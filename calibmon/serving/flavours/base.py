@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..answers import LABELS_ONLY, Found, NoScores, correct_answer, find_scores
 from ..correction import Array, Correction
+from ..mlflow_internals import implementation_of
 from ..views import holds_tensors
 
 
@@ -89,7 +90,7 @@ class Flavour:
         """What the model itself answers. The caller has enforced the signature."""
         if type(self) is Flavour:  # custom code may rely on all that MLflow does around it
             return self.model.predict(data, params=params or None)
-        predict = getattr(self.model._model_impl, self.predict_name)
+        predict = getattr(implementation_of(self.model), self.predict_name)
         return predict(data, params=params) if params else predict(data)
 
     @property
