@@ -27,7 +27,7 @@ CHANGES = {
     "slope 0.7": World(slope=0.7),
     "intercept +0.4": World(intercept=0.4),
     "intercept -0.4": World(intercept=-0.4),
-    "5% foreign rows": World(foreign=0.05),
+    "5% foreign rows": World(ood=0.05),
 }
 
 

@@ -24,7 +24,7 @@ METHODS = ["max-softmax", "energy", "Mahalanobis", "neighbours", "IsolationFores
 
 def single_scores(case: Case, watcher: Watcher) -> Callable[[Any], list[Any]]:
     """Distances are on a network's hidden layer, as published, and otherwise on scaled inputs."""
-    flavour, correction = watcher.scorer.flavour, watcher.basis.baseline.output_spec.correction
+    flavour, correction = watcher.scorer.flavour, watcher.against.baseline.output_spec.correction
     table = None if flavour.is_network else encoder().fit(case.reference)
 
     def describe(rows: Any) -> tuple[Any, Any]:

@@ -8,14 +8,14 @@ import pyarrow as pa
 import torch
 
 from calibmon.inputs.sources import Source
+from calibmon.pipeline.baselines import build_baseline
+from calibmon.pipeline.measuring import measure_alone
+from calibmon.pipeline.scoring import score
 from calibmon.scoring.records import read_tables
 from calibmon.scoring.scorer import ModelScorer
 from calibmon.serving.loading import load_pyfunc
 from calibmon.settings import Settings
 from calibmon.stats.report import Report
-from calibmon.workflows.assessing import measure_batch
-from calibmon.workflows.reference import make_basis
-from calibmon.workflows.scored import score
 
 
 class Watcher:
@@ -31,8 +31,14 @@ class Watcher:
             mlflow.sklearn.save_model(model, saved, serialization_format="cloudpickle", **quick)
         self._folder, self._settings = folder, Settings(target=target)
         self.scorer = ModelScorer(load_pyfunc(str(saved)), self._settings)
-        rows = score(Source.of(reference), self.scorer, self._settings, folder, builds_profile=True)
-        self.basis, _ = make_basis(rows, None, self._settings)
+        rows = score(
+            Source.of(reference),
+            self.scorer,
+            self._settings,
+            folder / "reference",
+            builds_profile=True,
+        )
+        self.against, _ = build_baseline(rows, None, self._settings)
 
     def watch(self, batch: Any) -> tuple[Report, Any]:
         """The batch's report, and each row's novelty p-value."""
@@ -40,9 +46,9 @@ class Watcher:
             Source.of(batch),
             self.scorer,
             self._settings,
-            self._folder,
-            self.basis,
+            self._folder / "batch",
+            self.against,
             optional=("target",),
         )
-        report, _ = measure_batch(rows.records, self.basis.baseline, self._settings)
-        return report, pa.concat_tables(read_tables(rows.records.path))["novelty"].to_numpy()
+        report = measure_alone(rows, self.against, None, self._settings)[0].report
+        return report, pa.concat_tables(read_tables(rows.stored.records.path))["novelty"].to_numpy()

@@ -9,7 +9,9 @@ from scipy.special import expit
 
 from calibmon.alarms.rules import AlarmRules, AlarmState
 from calibmon.settings import Settings
+from calibmon.stats.classes import UNLABELLED
 from calibmon.stats.grouping import summarise_groups
+from calibmon.stats.measure import Summaries
 from calibmon.stats.predictions import Predictions, ScoreSpec
 
 SCALE = ScoreSpec("logits", (0, 1), 1, 0)
@@ -23,11 +25,12 @@ class World:
     spread: float = 1.5
     slope: float = 1.0
     intercept: float = 0.0
-    foreign: float = 0.0  # the share of rows that are stranger than any of the reference
+    ood: float = 0.0  # the share of rows that are stranger than any of the reference
     groups: int = 0
     first_group_shift: float = 0.0
     day_spread: float = 0.0  # of a shift in true log-odds that the 1,000 rows of a day share
     cluster_rows: int = 0  # rows of a cluster share their score and outcome
+    coverage: tuple[float, float] = (1, 1)  # the share of negatives and of positives with a label
 
     def draw(self, rows: int, random: np.random.Generator) -> Predictions:
         """Novelty holds each row's strangeness, which is uniform for ordinary rows."""
@@ -42,14 +45,17 @@ class World:
         if self.day_spread:
             true += random.normal(0, self.day_spread, days[-1] + 1)[days]
         clusters = days if self.day_spread else np.arange(units)
+        labels = (random.random(units) < expit(true)).astype(np.int64)
         unit_rows = Predictions(
             torch.from_numpy(predicted)[:, None],
             SCALE,
-            (random.random(units) < expit(true)).astype(np.int64),
+            labels,
             clusters=clusters.astype(np.uint64) if self.cluster_rows or self.day_spread else None,
             slices={"group": pd.Categorical(group)} if self.groups else {},
-            novelty=random.random(units) + (random.random(units) < self.foreign),
+            novelty=random.random(units) + (random.random(units) < self.ood),
         )
+        if min(self.coverage) < 1:
+            labels[random.random(units) >= np.take(self.coverage, labels)] = UNLABELLED
         return unit_rows.take(np.arange(units).repeat(copies)) if self.cluster_rows else unit_rows
 
 
@@ -65,19 +71,21 @@ class Stream:
             np.arange(reference_rows) < half, np.nan, as_strange / len(self._held_out)
         )
         summaries = summarise_groups(Settings.bins, replace(reference, novelty=p_values))
-        self._watchman = AlarmRules.of(summaries, SCALE, Settings.false_alarm_rate)
-        self._standing, self._position = AlarmState(), 0
+        self._rules = AlarmRules.of(summaries, SCALE, Settings.false_alarm_rate)
+        self._state, self._position = AlarmState(), 0
 
     def add(self, world: World, rows: int) -> AlarmState:
+        self._state = self.preview(world, rows)
+        self._position += 1
+        return self._state
+
+    def preview(self, world: World, rows: int) -> AlarmState:
+        """Return the state that one more batch would leave, without adding it."""
         batch = world.draw(rows, self._random)
         as_strange = len(self._held_out) - np.searchsorted(self._held_out, batch.novelty)
         batch = replace(batch, novelty=(as_strange + 1) / (len(self._held_out) + 1))
-        evidence = self._watchman.evidence(summarise_groups(Settings.bins, batch))
-        self._position += 1
-        self._standing = self._watchman.after(
-            self._standing, evidence, self._position, f"batch {self._position}"
-        )
-        return self._standing
+        evidence = self._rules.evidence(Summaries.of(batch, Settings.bins))
+        return self._rules.after(self._state, evidence, f"batch {self._position + 1}")
 
     def run(self, world: World, rows: int, batches: int) -> AlarmState:
         return [self.add(world, rows) for _ in range(batches)][-1]

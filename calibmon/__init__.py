@@ -7,14 +7,25 @@ from calibmon.errors import CalibmonError
 
 if TYPE_CHECKING:
     from calibmon.api import TemperatureFit, assess, fit_temperature
+    from calibmon.monitor.api import Monitor, monitors
     from calibmon.stats.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["CalibmonError", "Report", "TemperatureFit", "assess", "fit_temperature"]
+__all__ = [
+    "CalibmonError",
+    "Monitor",
+    "Report",
+    "TemperatureFit",
+    "assess",
+    "fit_temperature",
+    "monitors",
+]
 
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, which `calibmon --help` and MLflow's plugin scan must not pay.
+    # Only a monitor needs MLflow.
     if name in __all__:
-        return getattr(import_module("calibmon.api"), name)
+        module = "monitor.api" if name in ("Monitor", "monitors") else "api"
+        return getattr(import_module(f"calibmon.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

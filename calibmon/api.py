@@ -13,7 +13,7 @@ from calibmon.settings import Settings, parse_settings
 from calibmon.stats.arrays import to_array, to_tensor
 from calibmon.stats.classes import Label, classes_in_names, encode_labels, factorize, settle_classes
 from calibmon.stats.grouping import as_groups
-from calibmon.stats.measure import measure
+from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
 from calibmon.stats.report import Options, Report
 from calibmon.stats.temperature import find_temperature
@@ -54,12 +54,14 @@ def assess(
     seed: int = Settings.seed,
     epsilon: float | None = None,
     unknown_labels: Literal["error", "wrong"] = "error",
+    selective_labels: bool = False,
 ) -> Report:
     """Measure how well `probabilities` or `logits` are calibrated against `labels`.
 
     Scores have a column per class, or a single column for the positive class. Columns follow
     `classes`, else a DataFrame's column names, else the sorted labels. A missing label leaves its
-    row out of the metrics that need one. `resamples=0` leaves out the intervals.
+    row out of the metrics that need one, and the verdict waits unless such gaps cannot explain
+    it or `selective_labels` vouches for them. `resamples=0` leaves out the intervals.
     """
     settings = parse_settings(
         {"classes": classes, "positive": positive, "bins": bins, "resamples": resamples}
@@ -70,7 +72,9 @@ def assess(
         str(name): as_groups(_column(values, f"values of {name!r}", len(predictions)))
         for name, values in ({} if slices is None else slices).items()
     }
-    return measure(replace(predictions, slices=groups), Options.of(settings))
+    rows = replace(predictions, slices=groups)
+    summaries = Summaries.of(rows, settings.bins, "trust" if selective_labels else "judge")
+    return measure(rows, Options.of(settings), summaries=summaries)
 
 
 def fit_temperature(

@@ -72,13 +72,21 @@ class Settings:
     every: Literal["day", "week", "month"] | None = _setting(
         None, "Split each file into batches by its `time` column."
     )
-    again: bool = _setting(False, "Measure batches that were watched before init --replace.")
+    again: bool = _setting(
+        False, "Measure batches that were withdrawn, or watched before init --replace."
+    )
     false_alarm_rate: float = _setting(
         0.01, "The chance of any false alarm in 365 batches.", gt=0, le=0.5
     )
     webhook: str | None = _setting(None, "A URL that is told of each new alarm.")
     negative_after: float | None = _setting(
         None, "Days after which a row that has no label counts as negative.", ge=0
+    )
+    label_delay: float | None = _setting(
+        None, "Days after which a row's label is in, if it ever will be.", ge=0
+    )
+    selective_labels: bool = _setting(
+        False, "Which rows get a label depends on their inputs or score, never on their outcome."
     )
     overdue_after: float | None = _setting(
         None, "Hours without a batch that count as overdue; by default twice the usual gap.", gt=0
@@ -124,14 +132,17 @@ FIXED = (
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    """Check and convert settings from any source. None stands for a setting that was not given."""
+    """Check and convert settings from any source.
+
+    None and an empty text stand for the default.
+    """
     from pydantic import ValidationError
 
     values = {}
     for name, value in given.items():
         if name not in FIELDS:
             raise CalibmonError(f"There is no setting {name!r}.{nearest(str(name), FIELDS)}")
-        if value is not None:
+        if value is not None and not _is_blank(value):
             values[name] = value if name == "reference" else _plain(value, name in REPEATABLE)
     try:
         settings: Settings = _validator().validate_python(values)
@@ -142,6 +153,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             f"The setting `{name}` cannot be {values[name]!r}. {fault['msg']}."
         ) from None
     return settings
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | tuple | list) and list(value) in ([], [""])
 
 
 def _plain(value: Any, repeatable: bool) -> Any:

@@ -15,7 +15,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import Loans, cli, loans, log_sklearn
+import calibmon
+from support import Loans, cli, loans, log_sklearn, scored
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -45,6 +46,7 @@ def use_store(tmp_path, monkeypatch):
     """Points MLflow at a URI for this test, which runs in a folder of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
 
     def use(uri):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
@@ -84,3 +86,15 @@ def monitor(logged):
     )
     assert made.status == 0, made.errors
     return made.one
+
+
+@pytest.fixture
+def saved(client):
+    """Makes a monitor of a calibrated model's saved scores, with any further settings."""
+
+    def make(name="saved", reference=None, **settings):
+        reference = scored(5000, seed=1) if reference is None else reference
+        settings = {"scores": "p", "target": "y", "plots": "none", "evidently": "never"} | settings
+        return calibmon.Monitor.create(name=name, reference=reference, **settings)
+
+    return make

@@ -11,10 +11,7 @@ from functools import wraps
 
 from mlflow import MlflowClient
 
-import calibmon.cli.watching
-import calibmon.workflows.init
-import calibmon.workflows.labels
-import calibmon.workflows.promotion  # noqa: F401
+import calibmon.cli.watching  # noqa: F401
 from calibmon.cli.main import cli
 
 WRITES = [

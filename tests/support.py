@@ -43,6 +43,15 @@ def binary(random, rows, slope=1.0, intercept=0.0, mean=-1.0, spread=1.5):
     return (random.random(rows) < expit(intercept + slope * log_odds)).astype(int), expit(log_odds)
 
 
+def scored(rows, seed, day=None, coverage=(1, 1), **truth):
+    """Saved scores with ids. `coverage` is the labelled share of negatives and of positives."""
+    random = np.random.default_rng(seed)
+    labels, p = binary(random, rows, **truth)
+    frame = pd.DataFrame({"id": [f"{seed}-{row}" for row in range(rows)], "p": p, "y": labels})
+    frame["y"] = frame["y"].where(random.random(rows) < np.take(coverage, labels)).astype("Int64")
+    return frame if day is None else frame.assign(day=day)
+
+
 def multiclass(random, rows, classes=5, temperature=1.0):
     true = random.normal(0, 2, (rows, classes))
     return (true + random.gumbel(size=true.shape)).argmax(1), true * temperature
@@ -147,6 +156,11 @@ def cli(arguments, as_json=True):
 def watch(frame, name="batch.csv", options=""):
     frame.to_csv(name, index=False)
     return cli(f"watch --batch {shlex.quote(name)} {options}")
+
+
+def as_known(line):
+    """The line that the same rows give when they come again."""
+    return line | {"new": False, "known_rows": line["metrics"]["rows"]}
 
 
 def start(arguments, **options):

@@ -9,8 +9,8 @@ from benchmarks.streams import Stream, World
 from calibmon.alarms.history import History
 
 
-def kinds(standing):
-    return [alarm.kind for alarm in standing.alarms]
+def kinds(state):
+    return [alarm.kind for alarm in state.alarms]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_unchanged_streams_stay_quiet(world):
         (World(slope=0.7), "calibration", "slope has gone from"),
         (World(intercept=0.4), "calibration", "too low"),
         (World(intercept=-0.4), "calibration", "too high"),
-        (World(foreign=0.05), "ood", "unlike the reference"),
+        (World(ood=0.05), "ood", "unlike the reference"),
         (World(spread=2.5), "confidence", "drifted up"),
     ],
     ids=str,
@@ -71,7 +71,7 @@ def test_evidence_adds_up_across_small_batches():
 
 def test_a_trifle_on_a_million_rows_is_no_alarm():
     stream = Stream(World(), 0, reference_rows=1_000_000)
-    assert not stream.add(World(mean=-1 + 0.015, intercept=0.05, foreign=0.005), 1_000_000).alarms
+    assert not stream.add(World(mean=-1 + 0.015, intercept=0.05, ood=0.005), 1_000_000).alarms
 
 
 def test_a_model_that_gets_better_is_no_alarm():
@@ -97,7 +97,7 @@ def test_one_bad_slice_is_found_and_named():
 def test_history_is_small_and_its_windows_are_exact_sums(count):
     history = History()
     for position in range(1, count + 1):
-        history = history.with_batch([[1.0, position]], position, str(position))
+        history = history.with_batch([[1.0, position]], str(position))
     assert len(history.buckets) <= 24
     for index, ((batches, total),) in enumerate(history.windows()):
         first = int(history.start_of(index))

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -10,8 +11,7 @@ from scipy.stats import ks_2samp
 
 import calibmon
 from calibmon.cli.main import cli as commands
-from calibmon.workflows import presenting
-from support import FEATURES, cli, finish, loans, log_sklearn, runs_of, start, watch
+from support import FEATURES, as_known, cli, finish, loans, log_sklearn, runs_of, start, watch
 
 INIT = "init --model models:/loans/1 --reference reference.csv --target outcome --plots none"
 
@@ -24,7 +24,12 @@ def test_init_and_watch(client, monitor, lender):
     line = watched.one
     assert (watched.status, list(line)) == (
         0,
-        ["batch", "run_id", "status", "metrics", "undefined", "alarms"],
+        [
+            *("batch", "run_id", "status", "metrics", "undefined", "alarms"),
+            "verdict",
+            "new",
+            "known_rows",
+        ],
     )
     expected = calibmon.assess(
         batch["outcome"], probabilities=lender.risk(batch), positive="default"
@@ -72,10 +77,10 @@ def test_an_alarm_exits_3_and_shows_in_status(monitor):
 
 
 def test_status_notices_an_overdue_batch(monitor, monkeypatch):
-    day, real = 86_400_000, presenting.time.time
+    day, real = 86_400_000, time.time
     for index in range(4):
         monkeypatch.setattr(
-            "calibmon.workflows.watch.now", lambda i=index: int(real() * 1000) - (6 - i) * day
+            "calibmon.monitor.additions.now", lambda i=index: int(real() * 1000) - (6 - i) * day
         )
         watch(loans(50, seed=10 + index))
     assert cli("status").one["overdue"]
@@ -111,11 +116,13 @@ def test_a_monitor_made_without_labels_or_ids_can_be_put_right(logged):
     cli(f"{INIT} --id loan --replace")
     assert "No id in the file" in cli("labels labels.csv").errors
     skipped = cli("watch --batch batch.csv")
-    assert skipped.one == first and "--again" in skipped.errors
+    assert skipped.one == as_known(first) and "--again" in skipped.errors
     second = cli("watch --batch batch.csv --again").one
     assert second["run_id"] != first["run_id"]
     assert (
-        cli("watch --batch batch.csv --again").one == cli("watch --batch batch.csv").one == second
+        cli("watch --batch batch.csv --again").one
+        == cli("watch --batch batch.csv").one
+        == as_known(second)
     )
     assert cli("labels labels.csv").one["metrics"]["labelled_rows"] == 500
 
@@ -212,7 +219,7 @@ def test_a_file_split_by_time_repeats_no_period_when_it_grows(client, monitor):
         ("2024-03", 248),
         ("2024-04", 172),
     ]
-    assert second[:2] == first
+    assert second[:2] == list(map(as_known, first))
     assert len(runs_of(client, "loans", "batch")) == 4
 
 

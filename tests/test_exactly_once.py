@@ -12,10 +12,13 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import calibmon
 from support import (
     ROOT,
+    as_known,
     cli,
     finish,
     free_port,
@@ -63,7 +66,7 @@ def history(client, name):
     status = cli(f"status --monitor {name}").one
     (root,) = runs_of(client, name, "monitor")
     charted = sorted(
-        (m.step, m.value) for m in client.get_metric_history(root.info.run_id, "calibmon/ece")
+        (m.step, str(m.value)) for m in client.get_metric_history(root.info.run_id, "calibmon/ece")
     )
     runs = [
         (
@@ -76,26 +79,43 @@ def history(client, name):
         for kind in ("reference", "batch")
         for run in runs_of(client, name, kind)
     ]
-    labels = [run.info.status for run in runs_of(client, name, "labels")]
+    labels = [
+        (run.info.status, run.data.metrics)
+        for kind in ("labels", "update", "withdrawal")
+        for run in runs_of(client, name, kind)
+    ]
     return status["alarms"], status["batches"], status["pending_rows"], charted, runs, labels
 
 
 def test_a_batch_is_known_by_its_content(client, monitor):
     first = watch(loans(500, seed=2)).one
     shutil.copy("batch.csv", "renamed.csv")
-    assert cli("watch --batch renamed.csv").one == first
+    assert cli("watch --batch renamed.csv").one == as_known(first)
     assert watch(loans(500, seed=3)).one["run_id"] != first["run_id"]
     assert cli("status").one["batches"] == 2
 
 
-@pytest.mark.parametrize("command", ["init", "watch", "labels"])
+@pytest.mark.parametrize("command", ["init", "watch", "labels", "growth", "withdraw"])
 def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
     frame = loans(900, seed=4, shift=1)
     frame.to_csv("labels.csv", index=False)
     Path("unlabelled.csv").write_text(
         Path("inbox/day2.csv").read_text().replace(",outcome,", ",hidden,")
     )
+    dated = pd.read_csv("inbox/day2.csv").assign(day="2026-03-01")
+    dated[:400].drop(columns="outcome").to_csv("half.csv", index=False)
+    dated.to_csv("whole.csv", index=False)
     steps = {
+        "growth": [
+            f"{SAVED} --name NAME",
+            "watch --monitor NAME --batch half.csv --time day --every month",
+            "watch --monitor NAME --batch whole.csv --time day --every month",
+        ],
+        "withdraw": [
+            f"{SAVED} --name NAME",
+            "watch --monitor NAME --batch inbox/day2.csv",
+            "withdraw day2.csv --monitor NAME",
+        ],
         "init": [f"{SAVED} --name NAME"],
         "watch": [f"{SAVED} --name NAME", "watch --monitor NAME --batch inbox/day2.csv"],
         "labels": [
@@ -116,7 +136,7 @@ def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
         assert history(client, f"hurt{writes}") == undisturbed, f"killed after write {writes}"
         if not was_killed:
             break
-    assert 8 < writes < 99
+    assert 7 < writes < 99
 
 
 def test_a_kill_after_any_write_of_promote_or_rollback_is_made_good(client, monitor, kill):
@@ -156,12 +176,14 @@ def test_racing_processes_on_a_new_store_lose_and_double_nothing(
         finish(process)
         for process in [start(f"{SAVED} --name raced --json", env=environment) for _ in range(2)]
     ]
-    assert made[0].one == made[1].one
+    assert made[0].one["run_id"] == made[1].one["run_id"]
     watched = [
         finish(process)
         for process in [start("watch --batch inbox --json", env=environment) for _ in range(3)]
     ]
-    assert watched[0].lines == watched[1].lines == watched[2].lines
+    for lines in zip(*(outcome.lines for outcome in watched), strict=True):
+        assert [line["new"] for line in lines].count(True) == 1
+        assert as_known(lines[0]) == as_known(lines[1]) == as_known(lines[2])
     client = use_store(environment["MLFLOW_TRACKING_URI"])
     cli(f"{SAVED} --name calm")
     cli("watch --batch inbox")
@@ -190,6 +212,19 @@ def test_racing_processes_with_different_batches_all_get_in(client, files):
     assert sorted(
         run.data.tags["calibmon.position"] for run in runs_of(client, "raced", "batch")
     ) == ["1", "2", "3"]
+
+
+def test_racing_deliveries_that_overlap_count_each_row_once(client, files):
+    cli(f"{SAVED} --name raced")
+    cli("watch --batch inbox/day0.csv")
+    rows = pd.read_csv("inbox/day1.csv", dtype=str, keep_default_na=False)
+    for size in (300, 600, 900):
+        rows[:size].assign(day="2026-03-01").to_csv(f"{size}.csv", index=False)
+    commands = [f"watch --batch {size}.csv --time day --every month" for size in (300, 600, 900)]
+    racers = [start(command) for command in [*commands, "withdraw day0.csv"]]
+    assert [finish(racer).status for racer in racers] == [0] * 4
+    history = calibmon.Monitor("raced").history()
+    assert history[["batch", "rows"]].values.tolist() == [["2026-03", 900]]
 
 
 def test_a_disk_that_takes_no_more(client, files):

@@ -1,5 +1,6 @@
 """Monitors that released versions stored must open, whole, and carry on."""
 
+import gzip
 import json
 import sqlite3
 import subprocess
@@ -12,13 +13,21 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from pydantic import BaseModel, TypeAdapter
 from pytest import approx
 
+import calibmon
 from calibmon.serving.versions import FORMAT_VERSION
-from support import PROGRAMS, ROOT, cli
+from calibmon.store import formats, schema
+from support import PROGRAMS, ROOT, cli, runs_of
 
 # New runs get new ids and times, and wording is free to improve.
 FREE = {"run_id", "links", "watched", "message", "reason", "undefined", "overdue"}
+ARCHIVES = sorted(int(path.stem[7:]) for path in (ROOT / "tests/stored").glob("format-*.zip"))
+# Format 1 answered a batch that came again with its first result. CHANGELOG.md has the change.
+ANSWERED_AS_IT_STANDS = {
+    "watch --batch first.csv": (3, [{"status": "ok", "metrics": {"labelled_rows": 500}}]),
+}
 
 
 @pytest.fixture
@@ -52,7 +61,7 @@ def assert_holds(found, expected, where):
         assert found == expected, where
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", ARCHIVES)
 def test_a_stored_monitor_opens_and_carries_on(unpack, version):
     expected = unpack(version)
     served = mlflow.pyfunc.load_model("models:/loans@champion")
@@ -60,14 +69,81 @@ def test_a_stored_monitor_opens_and_carries_on(unpack, version):
         found = served.predict(pd.DataFrame(expected["rows"]), params={"output": output})
         assert_holds(found.to_dict("records"), answer, output)
     for command, status, lines in expected["commands"]:
+        status, lines = ANSWERED_AS_IT_STANDS.get(command, (status, lines))
         done = cli(command)
         assert done.status == status, (command, done.errors)
         assert_holds(done.lines, lines, command)
 
 
+def test_reading_format_1_writes_nothing_and_an_upgrade_changes_no_answer(unpack):
+    unpack(1)
+    client, monitor = mlflow.MlflowClient(), calibmon.Monitor("loans")
+    files = {file: file.read_bytes() for file in Path("mlruns").rglob("*") if file.is_file()}
+    before = monitor.history(), monitor.status().to_dict(), calibmon.monitors()
+    assert before[0][["batch", "version", "status", "labelled_rows"]].values.tolist() == [
+        ["first.csv", "1", "ok", 500],
+        ["second.csv", "2", "alarm", 0],
+    ]
+    assert not runs_of(client, "loans", "upgrade")
+    (again,) = monitor.watch(pd.read_csv("first.csv", dtype=str, keep_default_na=False)[::-1])
+    assert (again.new, again.known_rows, len(runs_of(client, "loans", "upgrade"))) == (
+        False,
+        600,
+        1,
+    )
+    assert monitor.history().equals(before[0]) and calibmon.monitors().equals(before[2])
+    assert monitor.status().to_dict() == before[1]
+    assert all(file.read_bytes() == content for file, content in files.items())
+    assert not monitor.watch("reference.csv")[0].new
+    assert monitor.withdraw("second.csv").status == "ok"
+
+
+def test_a_monitor_in_format_1_knows_its_own_init_and_its_periods(unpack):
+    unpack(1)
+    same = cli(
+        "init --scores a --scores b --scores c --name saved --reference saved.csv --target y "
+        "--time day --weight w --cluster shop --plots none --evidently never"
+    )
+    assert (same.status, same.one["new"]) == (0, False)
+    monitor, days = calibmon.Monitor("saved"), pd.read_csv("days.csv")
+    monitor.watch(pd.concat([days, pd.read_csv("more.csv")[150:]]), every="day")
+    history = monitor.history()
+    assert history["rows"].tolist() == [150, 300]
+    assert history["time"].dt.strftime("%Y-%m-%d").tolist() == history["batch"].tolist()
+
+
+def test_a_monitor_keeps_the_defaults_that_it_was_made_with(client, monitor):
+    file = Path(client.download_artifacts(monitor["run_id"], "data/baseline.json"))
+    stored = json.loads(file.read_text())["settings"]
+    assert (stored["bins"], stored["false_alarm_rate"], stored["cluster"]) == (12, 0.01, None)
+
+
+def field_names(described):
+    """The set of field names of each object in a JSON schema."""
+    objects = [described, *described.get("$defs", {}).values()]
+    return {frozenset(each["properties"]) for each in objects}
+
+
+@pytest.mark.parametrize("live", formats.SCHEMAS, ids=lambda kind: kind.__name__)
+def test_the_schema_stores_every_live_field(live):
+    stored = formats.SCHEMAS[live].model_json_schema(by_alias=True)
+    assert field_names(TypeAdapter(live).json_schema()) == field_names(stored)
+
+
+def test_no_stored_field_has_a_default():
+    types = [each for each in vars(schema).values() if isinstance(each, type(schema.Stored))]
+    fields = [
+        field for each in types if each is not BaseModel for field in each.model_fields.values()
+    ]
+    assert len(fields) > 100 and all(field.is_required() for field in fields)
+
+
 def make_newer(file):
     newer = FORMAT_VERSION + 1
-    if file.suffix == ".json":
+    if file.suffix == ".gz":
+        fields = json.loads(gzip.decompress(file.read_bytes())) | {"format_version": newer}
+        file.write_bytes(gzip.compress(json.dumps(fields).encode()))
+    elif file.suffix == ".json":
         file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": newer}))
     elif file.suffix == ".parquet":
         table = pq.read_table(file)
@@ -79,8 +155,15 @@ def make_newer(file):
 
 
 def test_each_kind_of_file_is_refused_in_a_newer_format(unpack):
-    unpack(FORMAT_VERSION)
+    unpack(ARCHIVES[-1])
+    Path("fourth.csv").write_text(Path("third.csv").read_text().replace("\n004", "\n005"))
+    cli("watch --batch fourth.csv")
+    cli("withdraw fourth.csv")
+    cli("watch --batch fourth.csv --again")
     readers = {
+        "page": "watch --batch third.csv",
+        "checkpoint": "watch --batch third.csv",
+        "details": "labels late.csv",
         "event.json": "status",
         "baseline.json": "status",
         "sample.parquet": "watch --batch third.csv",
@@ -89,18 +172,23 @@ def test_each_kind_of_file_is_refused_in_a_newer_format(unpack):
         "rows.parquet": "labels late.csv",
         "held_out.parquet": "promote",
     }
-    stored = [f for f in Path("mlruns").rglob("*.*") if f.parent.name in ("data", "calibrated")]
-    assert {file.name for file in stored} == readers.keys()
+    stored = {
+        file: "details" if "details" in str(file) else file.name.partition("-")[0]
+        for file in Path("mlruns").rglob("*.*")
+        # An array of the index is read only through the event that names it.
+        if file.parent.name in ("data", "details", "calibrated") and file.suffix != ".npy"
+    }
+    assert set(stored.values()) == readers.keys()
     for name, command in readers.items():
         if command == "promote":
             cli("rollback")
-        originals = {file: file.read_bytes() for file in stored if file.name == name}
+        originals = {file: file.read_bytes() for file in stored if stored[file] == name}
         for file in originals:
             make_newer(file)
         refused = cli(command)
         assert refused.status == 2, name
-        assert f"{name} has format version {FORMAT_VERSION + 1}" in refused.errors
+        assert f"has format version {FORMAT_VERSION + 1}" in refused.errors
         assert "Upgrade calibmon" in refused.errors
         for file, content in originals.items():
             file.write_bytes(content)
-    assert cli("status").one["batches"] == 2
+    assert cli("status").one["batches"] == 3

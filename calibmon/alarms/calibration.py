@@ -5,26 +5,42 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import expit, xlogy
+from scipy.special import expit
 
+from calibmon.alarms import partial_labels
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
 from calibmon.alarms.detector import WindowTests
+from calibmon.alarms.line_test import (
+    LIKE_ROWS,
+    SCORE,
+    SECOND,
+    WIDTH,
+    Change,
+    line_tests,
+    with_ridge,
+    without_shift,
+)
 from calibmon.errors import Undefined
 from calibmon.stats.arrays import Array
 from calibmon.stats.cells import Cells
+from calibmon.stats.gaps import HARMLESS_SHIFT, Gaps, largest_shift, least_score
+from calibmon.stats.grouping import Group
 from calibmon.stats.logistic import fit_line, fit_shift
+from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 
 _LEAST_OF_EACH_OUTCOME = 10
 
+# A batch's evidence has four parts, so that a window can weigh partly labelled batches together.
+_TRUSTED = slice(0, WIDTH)  # the sums of labels that count as they are
+_PARTIAL = slice(WIDTH, 2 * WIDTH)  # the sums of labels that count if they are a random audit
+_ASSURED = slice(2 * WIDTH, 3 * WIDTH)  # the sums that hold however the missing labels fall
+_LEAN = slice(3 * WIDTH, 3 * WIDTH + 6)  # how coverage leans on the score
+
 
 @dataclass(frozen=True)
 class CalibrationDetector:
-    """A score test of a shift and a tilt away from the reference's own calibration line.
-
-    Evidence is the score (2 numbers) and the second (3) and third (4) cumulants that it has if
-    nothing changed, all divided by the batch's design effect.
-    """
+    """Holds the reference's calibration line, and tests batches for a move away from it."""
 
     material: ClassVar[float] = 0.15  # root mean square, in log-odds
 
@@ -53,56 +69,75 @@ class CalibrationDetector:
         detector = cls(intercept, slope, centre, (float(low), float(high)))
         sums, design_effect = detector._sums(cells)
         correlation = correlation_in(summary.outcomes.totals, design_effect / cells.typical_weight)
-        information = tuple((sums[2:5] / design_effect).tolist())
+        information = tuple((sums[SECOND] / design_effect).tolist())
         return replace(detector, information=information, correlation=correlation)
 
-    def evidence(self, summary: Summary) -> Array | None:
+    def evidence(self, summaries: Summaries, group: Group) -> Array | None:
+        summary = summaries.by_group[group]
         if summary.outcomes is None:
             return None
-        cells = Cells(summary.outcomes.histogram)
+        cells, evidence = Cells(summary.outcomes.histogram), np.zeros(_LEAN.stop)
+        gaps = summaries.gaps.get(group) if summary.labelled_rows < summary.rows else None
         # Labels of one outcome only, with more to come, show which arrive first and nothing else.
-        if summary.labelled_rows < summary.rows and not cells.by_outcome.any(0).all():
+        has_both = cells.by_outcome.any(0).all()
+        if gaps is not None and summaries.gap_rule == "wait":
             return None
-        sums, design_effect = self._sums(cells)
-        rows = borrowed_rows(summary.outcomes.totals, self.correlation)
-        return sums / (cells.total / rows if rows else design_effect)
-
-    def _sums(self, cells: Cells) -> tuple[Array, float]:
-        """And their design effect."""
-        expected = expit(self.intercept + self.slope * cells.log_odds)
-        powers = np.vander(np.clip(cells.log_odds, *self.ends) - self.centre, 4, increasing=True)
-        variance = cells.weight * expected * (1 - expected)
-        sums = [
-            (cells.by_outcome[:, 1] - cells.weight * expected) @ powers[:, :2],
-            variance @ powers[:, :3],
-            variance * (1 - 2 * expected) @ powers,
-        ]
-        return np.concatenate(sums), float(
-            cells.design_effect(cells.residuals(expected, powers[:, :2])).max()
-        )
+        if like := summaries.like_reference.get(group):
+            sums, design_effect = self._sums_against(like, cells)
+        else:
+            sums, design_effect = self._sums(cells)
+        if rows := borrowed_rows(summary.outcomes.totals, self.correlation):
+            design_effect = cells.total / rows
+        if gaps is None or (has_both and summaries.gap_rule == "trust"):
+            evidence[_TRUSTED] = sums / design_effect
+            return evidence
+        assured, slack = self._assured_sums(sums, gaps)
+        if has_both and slack < HARMLESS_SHIFT:
+            evidence[_TRUSTED] = sums / design_effect
+        else:
+            evidence[_ASSURED] = assured / design_effect
+            evidence[_LEAN] = gaps.lean(self.intercept, self.slope)
+            evidence[_PARTIAL] = sums / design_effect * (has_both and not gaps.is_uneven())
+        return evidence
 
     def test(self, windows: Array) -> WindowTests:
-        information, change, skew = self._change(windows)
-        reference = _matrices(np.array([self.information]))
-        covariance = np.linalg.inv(information) + np.linalg.inv(reference)
-        statistic = _square(change, np.linalg.inv(covariance))
-        weight_ratio = _square(change, information) / (_square(change, reference) + 1e-300)
-        statistic *= _tail_factor(skew, weight_ratio + 1e-9)
-        change *= (np.log1p(skew) / skew)[:, None]
-        metric = information / information[:, :1, :1]
-        before = np.broadcast_to(
-            [self.intercept + (self.slope - 1) * self.centre, self.slope - 1], change.shape
+        """Take, for each window, the strongest finding that missing labels cannot explain."""
+        trusted, partial = windows[:, _TRUSTED], windows[:, _PARTIAL]
+        if not windows[:, _TRUSTED.stop :].any():
+            return self._test_line(trusted)
+        pooled, leans = trusted + partial, windows[:, _LEAN]
+        shift = partial_labels.least_explaining(Change.of(pooled).shift)
+        selection = partial_labels.selection_for(shift, pooled, partial)
+        # Favouring an outcome shifts the line, but does not tilt it.
+        has_shift = partial_labels.rules_out(selection, leans)[:, None]
+        audited = np.where(has_shift, pooled, without_shift(pooled))
+        audited[~partial_labels.is_even(leans)] = 0
+        tests = self._test_line(np.vstack([trusted, trusted + windows[:, _ASSURED], audited]))
+        p_values = np.where(tests.effect >= self.material, tests.p_value, 2).reshape(3, -1)
+        strongest = p_values.argmin(0) * len(windows) + np.arange(len(windows))
+        return WindowTests(*(values[strongest] for values in vars(tests).values()))
+
+    def test_recovery(self, windows: Array) -> WindowTests:
+        """Count partly labelled batches only where no selection could be hiding a large shift."""
+        trusted, partial, leans = windows[:, _TRUSTED], windows[:, _PARTIAL], windows[:, _LEAN]
+        if not partial.any():
+            return self._test_line(trusted)
+        hiding = partial_labels.selection_for(
+            np.array(4 * self.material), trusted + partial, partial
         )
-        worsening = np.maximum(_square(before + change, metric) - _square(before, metric), 0)
-        effect = np.sqrt(np.minimum(_square(change, metric), worsening))
-        return WindowTests(effect, 1 / np.sqrt(information[:, 0, 0]), np.exp(-statistic / 2))
+        is_audit = partial_labels.is_even(leans)
+        for direction in (hiding, -hiding):
+            is_audit &= partial_labels.rules_out(direction, leans)
+        return self._test_line(trusted + partial * is_audit[:, None])
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
-        (information,), (change,), (skew,) = self._change(evidence[None])
-        shift, tilt = change * np.log1p(skew) / skew
-        middle = information[0, 1] / information[0, 0]
-        spread = np.sqrt(max(information[1, 1] / information[0, 0] - middle**2, 0))
-        shift += tilt * middle
+        change = Change.of(evidence[None])
+        shift, tilt, (weight, first, second) = (
+            change.shift[0],
+            change.estimate[0, 1],
+            change.information[0],
+        )
+        spread = np.sqrt(max(second / weight - (first / weight) ** 2, 0))
         parts = []
         if abs(shift) >= abs(tilt) * spread / 2:
             parts.append(
@@ -119,32 +154,50 @@ class CalibrationDetector:
             f"calibmon recalibrate --method {method}",
         )
 
-    def _change(self, windows: Array) -> tuple[Array, Array, Array]:
-        """The information, one Newton step from the reference's line, and the skew along it."""
-        information = _matrices(windows[:, 2:5])
-        change = np.linalg.solve(information, windows[:, :2, None])[:, :, 0]
-        shift, tilt = change.T
-        cubes = np.column_stack([shift**3, 3 * shift**2 * tilt, 3 * shift * tilt**2, tilt**3])
-        skew = (cubes * windows[:, 5:]).sum(1) / (_square(change, information) + 1e-300)
-        return information, change, np.maximum(skew, 1e-3)
+    def _test_line(self, sums: Array) -> WindowTests:
+        departure = [self.intercept + (self.slope - 1) * self.centre, self.slope - 1]
+        return line_tests(sums, np.array(self.information), np.array(departure))
+
+    def _terms(self, log_odds: Array) -> tuple[Array, Array]:
+        """Return the chance that the reference's line gives each score, and the score's powers."""
+        powers = np.vander(np.clip(log_odds, *self.ends) - self.centre, 4, increasing=True)
+        return expit(self.intercept + self.slope * log_odds), powers
+
+    def _sums(self, cells: Cells) -> tuple[Array, float]:
+        """Return the score and cumulant sums of these cells, and their design effect."""
+        expected, powers = self._terms(cells.log_odds)
+        sums = _cumulants(cells.weight, expected, powers)
+        sums[SCORE] = (cells.by_outcome[:, 1] - cells.weight * expected) @ powers[:, :2]
+        return sums, float(cells.design_effect(cells.residuals(expected, powers[:, :2])).max())
+
+    def _sums_against(self, like: Summary, cells: Cells) -> tuple[Array, float]:
+        """Return the same against the line of the reference's like rows, if they have one.
+
+        The reference's curve may bend, so a part of its range can have a line of its own.
+        """
+        if like.outcomes is None or (fitted := self.of(like)) is None:
+            return self._sums(cells)
+        local = replace(self, intercept=fitted.intercept, slope=fitted.slope)
+        sums, design_effect = local._sums(cells)
+        known, known_effect = local._sums(Cells(like.outcomes.histogram))
+        sums[LIKE_ROWS] = (known[SECOND] / known_effect - self.information) * sums[SECOND.start]
+        return sums, design_effect
+
+    def _assured_sums(self, labelled: Array, gaps: Gaps) -> tuple[Array, float]:
+        """Return all rows' sums under the least alarming labels, and the gaps' largest shift.
+
+        Where such labels leave no departure, the sums are 0: the batch then says nothing.
+        """
+        weight, log_odds = gaps.unlabelled
+        expected, powers = self._terms(log_odds)
+        sums = labelled + _cumulants(weight, expected, powers)
+        information = with_ridge(sums[SECOND])[[[0, 1], [1, 2]]]
+        sums[SCORE] = least_score(sums[SCORE], information, weight, expected, powers[:, :2])
+        return sums * sums[SCORE].any(), largest_shift(weight, expected, information[0, 0])
 
 
-def _matrices(cumulants: Array) -> Array:
-    # The ridge serves models whose scores are all the same, and windows without rows.
-    ridge = 1e-6 * cumulants[:, :1, None] + 1e-9
-    return cumulants[:, [[0, 1], [1, 2]]] + ridge * np.eye(2)
-
-
-def _square(vectors: Array, matrices: Array) -> Array:
-    return (vectors[:, None, :] @ matrices @ vectors[:, :, None])[:, 0, 0]
-
-
-def _tail_factor(excess: Array, ratio: Array) -> Array:
-    """The deviance over the normal statistic, for two Poisson counts with this much skew.
-
-    Rare events have a long tail that the normal approximation would take for a change. `excess`
-    is the window's rate over the reference's, less 1, and `ratio` that of their sizes.
-    """
-    pooled = np.log1p(ratio * excess / (ratio + 1))
-    deviance = 2 * (ratio * (xlogy(1 + excess, 1 + excess) - (1 + excess) * pooled) - pooled)
-    return np.clip(deviance / (excess**2 * ratio / (ratio + 1)), 0, 1)
+def _cumulants(weight: Array, expected: Array, powers: Array) -> Array:
+    """Return sums whose score is still 0."""
+    variance = weight * expected * (1 - expected)
+    second, third = variance @ powers[:, :3], variance * (1 - 2 * expected) @ powers
+    return np.concatenate([np.zeros(2), second, third, np.zeros(3)])

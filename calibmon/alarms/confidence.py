@@ -9,6 +9,8 @@ from calibmon.alarms.clustering import borrowed_rows, correlation_of
 from calibmon.alarms.detector import WindowTests
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.drift import Confidence
+from calibmon.stats.grouping import Group
+from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 
 _SHARES = np.linspace(0.05, 0.95, 19)
@@ -47,7 +49,8 @@ class ConfidenceDetector:
             correlation_of(summary.confidence.totals, "confidence"),
         )
 
-    def evidence(self, summary: Summary) -> Array | None:
+    def evidence(self, summaries: Summaries, group: Group) -> Array | None:
+        summary = summaries.by_group[group]
         if summary.confidence is None:
             return None
         totals = summary.confidence.totals
@@ -59,9 +62,10 @@ class ConfidenceDetector:
         rows = windows[:, 0]
         gap = np.abs(ratio(windows[:, 2:], windows[:, :1]) - self.shares).max(1)
         paired_rows = rows * self.effective_rows / (rows + self.effective_rows)
-        return WindowTests(
-            gap, ratio(np.array(0.5), np.sqrt(rows), np.inf), 2 * np.exp(-2 * paired_rows * gap**2)
-        )
+        error = ratio(np.array(0.5), np.sqrt(rows), np.inf)
+        return WindowTests(gap, error, 2 * np.exp(-2 * paired_rows * gap**2), windows)
+
+    test_recovery = test
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
         gaps = evidence[2:] / evidence[0] - self.shares

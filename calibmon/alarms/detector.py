@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
 
 from calibmon.stats.arrays import Array
-from calibmon.stats.summary import Summary
+from calibmon.stats.grouping import Group
+from calibmon.stats.measure import Summaries
 
 Kind = Literal["calibration", "confidence", "ood"]
 
 
 @dataclass(frozen=True)
 class WindowTests:
-    """One entry per window of recent batches."""
+    """Holds one test for each window of recent batches."""
 
     effect: Array  # by how much things are worse than on the reference
     error: Array  # that figure's standard error
     p_value: Array  # counting the reference's sampling error, which no window averages out
+    evidence: Array  # the sums that each test rests on
 
 
 class Detector(Protocol):
@@ -23,11 +25,14 @@ class Detector(Protocol):
 
     material: ClassVar[float]  # the least effect that is worth an alarm
 
-    def evidence(self, summary: Summary) -> Array | None:
-        """`width` numbers that add up across batches, or None if the batch says nothing."""
+    def evidence(self, summaries: Summaries, group: Group) -> Array | None:
+        """Return numbers that add up across batches, or None if the batch says nothing."""
 
     def test(self, windows: Array) -> WindowTests:
-        """`windows` holds summed evidence, windows x width."""
+        """Look for harm in each row of summed evidence."""
+
+    def test_recovery(self, windows: Array) -> WindowTests:
+        """Measure each window by evidence that cannot understate harm."""
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
-        """The direction and size of the change, and the next step."""
+        """Return the direction and size of the change, and the next step."""

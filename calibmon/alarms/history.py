@@ -14,7 +14,7 @@ _LARGEST_BUCKET = 128
 class Bucket:
     batches: int
     first: str  # the name of its earliest batch
-    position: int  # and that batch's position
+    number: int  # that batch's, which rises with each batch in the history
     sums: list[list[float]]  # groups x the detector's width
 
 
@@ -24,8 +24,12 @@ class History:
 
     buckets: tuple[Bucket, ...] = ()
 
-    def with_batch(self, sums: list[list[float]], position: int, name: str) -> "History":
-        buckets, start = [Bucket(1, name, position, sums), *self.buckets], 0
+    @property
+    def last_number(self) -> int:
+        return self.buckets[0].number if self.buckets else 0
+
+    def with_batch(self, sums: list[list[float]], name: str) -> "History":
+        buckets, start = [Bucket(1, name, self.last_number + 1, sums), *self.buckets], 0
         while (end := start + _BUCKETS_PER_SIZE) < len(buckets) and buckets[end].batches == buckets[
             start
         ].batches:
@@ -45,9 +49,9 @@ class History:
     def start_of(self, window: int) -> str:
         return self.buckets[window].first
 
-    def starts_after(self, position: int) -> Array:
-        """For each window, whether it holds only batches later than `position`."""
-        return np.array([bucket.position > position for bucket in self.buckets])
+    def starts_after(self, number: int) -> Array:
+        """Tell, for each window, whether it holds only batches later than `number`."""
+        return np.array([bucket.number > number for bucket in self.buckets])
 
     def forgetting(self, window: int, group: int | None) -> "History":
         """Without what came before `window`, for one group or for all."""

@@ -9,6 +9,8 @@ from scipy.special import ndtr, rel_entr
 from calibmon.alarms.clustering import borrowed_rows, correlation_of
 from calibmon.alarms.detector import WindowTests
 from calibmon.stats.arrays import Array, ratio
+from calibmon.stats.grouping import Group
+from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 
 _LEAST_ROWS = 50
@@ -32,7 +34,8 @@ class OodDetector:
         rows = totals.effective_rows("flagged")
         return cls(rows, rows * totals.mean("flagged"), correlation_of(totals, "flagged"))
 
-    def evidence(self, summary: Summary) -> Array | None:
+    def evidence(self, summaries: Summaries, group: Group) -> Array | None:
+        summary = summaries.by_group[group]
         if summary.novelty is None:
             return None
         totals = summary.novelty.totals
@@ -51,7 +54,9 @@ class OodDetector:
         )
         excess = ratio(flagged, rows) - self.flagged / self.rows
         p_value = np.where(excess > 0, ndtr(-np.sqrt(np.maximum(deviance, 0))), 1)
-        return WindowTests(excess, ratio(np.sqrt(flagged + 1), rows, np.inf), p_value)
+        return WindowTests(excess, ratio(np.sqrt(flagged + 1), rows, np.inf), p_value, windows)
+
+    test_recovery = test
 
     def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
         return (

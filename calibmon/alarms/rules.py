@@ -12,6 +12,7 @@ from calibmon.alarms.history import History
 from calibmon.alarms.ood import OodDetector
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import Group
+from calibmon.stats.measure import Summaries
 from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.summary import Summary
 
@@ -25,6 +26,7 @@ _SHARES: dict[Kind, tuple[float, float]] = {
     "confidence": (0.2, 0.0),
     "ood": (0.2, 0.1),
 }
+KINDS = tuple(_SHARES)
 _SLICE_MARGIN = 2
 # An alarm clears well below where it opens, so that a borderline change is one incident.
 _RECOVERY_MARGIN = 0.75
@@ -34,15 +36,20 @@ _RECOVERY_ERRORS = 3
 @dataclass(frozen=True)
 class Alarm:
     kind: Kind
-    message: str
-    raised_at: int  # the batch's position; with the kind, it names the incident
+    finding: str
+    next: str
+    raised_at: int  # the batch's number in the kind's history
     group: int  # which of the kind's groups raised it
     effect: float
+
+    @property
+    def message(self) -> str:
+        return f"{self.finding} Next: {self.next}"
 
 
 @dataclass(frozen=True)
 class AlarmState:
-    """All that the alarms remember."""
+    """Holds all that the alarms remember."""
 
     histories: dict[Kind, History] = field(default_factory=dict)
     alarms: tuple[Alarm, ...] = ()
@@ -50,7 +57,7 @@ class AlarmState:
 
 @dataclass(frozen=True)
 class AlarmRules:
-    """The reference's side of every test. Each kind's first group is the whole."""
+    """Holds the reference's side of every test. Each kind's first group is the whole."""
 
     calibration: tuple[tuple[Group, CalibrationDetector], ...]
     confidence: tuple[tuple[Group, ConfidenceDetector], ...]
@@ -76,33 +83,32 @@ class AlarmRules:
             false_alarm_rate,
         )
 
-    def evidence(self, summaries: Mapping[Group, Summary]) -> Evidence:
+    def evidence(self, summaries: Summaries) -> Evidence:
         gathered: Evidence = {}
-        for kind in _SHARES:
-            detectors = self._detectors(kind)
-            found = [d.evidence(summaries[g]) if g in summaries else None for g, d in detectors]
+        for kind in KINDS:
+            found = [
+                detector.evidence(summaries, group) if group in summaries.by_group else None
+                for group, detector in self._detectors(kind)
+            ]
             if found and found[0] is not None:
                 gathered[kind] = [
                     [0.0] * len(found[0]) if each is None else each.tolist() for each in found
                 ]
         return gathered
 
-    def after(self, state: AlarmState, evidence: Evidence, position: int, name: str) -> AlarmState:
-        """The standing once the batch at `position` is added. A kind without evidence stays."""
-        histories, alarms = (
-            dict(state.histories),
-            {alarm.kind: alarm for alarm in state.alarms},
-        )
+    def after(self, state: AlarmState, evidence: Evidence, name: str) -> AlarmState:
+        """Return the state once the next batch is added. A kind without evidence stays as it is."""
+        histories, alarms = dict(state.histories), {alarm.kind: alarm for alarm in state.alarms}
         for kind, sums in evidence.items():
-            history = histories.get(kind, History()).with_batch(sums, position, name)
+            history = histories.get(kind, History()).with_batch(sums, name)
             current = alarms.pop(kind, None)
             if current is not None and (recovered := self._recovery(current, history)) is not None:
                 history, current = history.forgetting(recovered, current.group or None), None
             histories[kind] = history
-            found = self._scan(kind, history, current.raised_at if current else position)
+            found = self._scan(kind, history, current.raised_at if current else history.last_number)
             if alarm := found or current:
                 alarms[kind] = alarm
-        return AlarmState(histories, tuple(alarms[kind] for kind in _SHARES if kind in alarms))
+        return AlarmState(histories, tuple(alarms[kind] for kind in KINDS if kind in alarms))
 
     def _detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
         return getattr(self, kind)
@@ -112,11 +118,9 @@ class AlarmRules:
         detectors, windows = self._detectors(kind), history.windows()
         ranks = np.arange(1, len(windows) + 1)
         level = self.false_alarm_rate / _BATCHES_PER_BUDGET / (ranks * (ranks + 1))
-        findings = [
-            detector.test(windows[:, index]) for index, (_, detector) in enumerate(detectors)
-        ]
+        tests = [detector.test(windows[:, index]) for index, (_, detector) in enumerate(detectors)]
         fired = []
-        for index, found in enumerate(findings):
+        for index, found in enumerate(tests):
             share = _SHARES[kind][1] / (len(detectors) - 1) if index else _SHARES[kind][0]
             firing = (found.p_value < level * share) & (found.effect >= self._material(kind, index))
             if firing.any():
@@ -128,31 +132,29 @@ class AlarmRules:
         if not fired:
             return None
         *_, index, likeliest, latest = max(fired)
-        finding, step = detectors[index][1].describe(windows[latest, index], self.subject)
+        finding, step = detectors[index][1].describe(tests[index].evidence[latest], self.subject)
         finding += f", probably since {history.start_of(likeliest)}"
-        if worst := index or _worst_slice(findings, latest):
+        if worst := index or _worst_slice(tests, latest):
             column, value = detectors[worst][0]
             finding += f"; {'only' if index else 'worst'} in {column} = {value}"
-        effect = float(findings[index].effect[likeliest])
-        return Alarm(kind, f"{finding}. Next: {step}", raised_at, index, effect)
+        effect = float(tests[index].effect[likeliest])
+        return Alarm(kind, f"{finding}.", step, raised_at, index, effect)
 
     def _material(self, kind: Kind, group: int) -> float:
         """A slice must move further, since it holds only some of the rows."""
         return self._detectors(kind)[group][1].material * (_SLICE_MARGIN if group else 1)
 
     def _recovery(self, alarm: Alarm, history: History) -> int | None:
-        """The shortest recent window that is both fine and clearly better than the incident."""
+        """Find the shortest recent window that is fine, and clearly better than the incident."""
         detector = self._detectors(alarm.kind)[alarm.group][1]
-        found = detector.test(history.windows()[:, alarm.group])
+        found = detector.test_recovery(history.windows()[:, alarm.group])
         is_better = alarm.effect - found.effect > _RECOVERY_ERRORS * found.error
         is_fine = found.effect < _RECOVERY_MARGIN * self._material(alarm.kind, alarm.group)
         recovered = is_better & is_fine & history.starts_after(alarm.raised_at)
         return int(recovered.argmax()) if recovered.any() else None
 
 
-def _worst_slice(findings: list[WindowTests], window: int) -> int:
-    """The group with the largest effect that its rows can vouch for; 0 without slices."""
-    assured: Array = np.array(
-        [each.effect[window] - 2 * each.error[window] for each in findings[1:]]
-    )
+def _worst_slice(tests: list[WindowTests], window: int) -> int:
+    """Find the group with the largest effect that its rows vouch for; 0 without slices."""
+    assured: Array = np.array([each.effect[window] - 2 * each.error[window] for each in tests[1:]])
     return 1 + int(assured.argmax()) if len(assured) and assured.max() > 0 else 0

@@ -1,1 +1,1 @@
-"""The command line. It imports the workflows late, so that help and usage errors are instant."""
+"""The command line. It imports everything else late, so that help and usage errors are instant."""

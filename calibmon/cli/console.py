@@ -17,7 +17,7 @@ from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError, Refused, TrackingUnavailable
 
 if TYPE_CHECKING:
-    from calibmon.store.formats import Result
+    from calibmon.results import Result
 
 OK, FAULT, BAD_INPUT, ALARM, REFUSED, TEMPORARY = 0, 1, 2, 3, 4, 75
 
@@ -55,15 +55,7 @@ class Console:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())
 
     def show_result(self, result: "Result", **more: Any) -> None:
-        record = {
-            "batch": result.batch,
-            "run_id": result.run_id,
-            "status": result.status,
-            "metrics": result.metrics,
-            "undefined": result.undefined,
-            "alarms": [{"kind": alarm.kind, "message": alarm.message} for alarm in result.alarms],
-        }
-        self.show(result.text, record | more)
+        self.show("" if self.as_json else str(result), result.to_dict() | more)
 
 
 def report_error(error: CalibmonError) -> int:
@@ -93,7 +85,7 @@ def command_body(body: Callable[..., int]) -> Callable[..., None]:
         own = {name: options.pop(name) for name in list(options) if name not in FIELDS}
         console = Console(as_json, sys.stdout)
         try:
-            given = gather(options)
+            given = gather(options, keeps_monitor=own.get("replacing", False))
             from calibmon.store.failures import failures_explained
 
             # Models and libraries print and warn as they please; standard output is for results.

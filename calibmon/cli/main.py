@@ -2,24 +2,26 @@
 
 import gc
 import logging
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from calibmon import __version__
-from calibmon.cli.console import ALARM, OK, REFUSED, Console, command_body
+import calibmon
+from calibmon.cli.console import ALARM, BAD_INPUT, OK, REFUSED, Console, command_body
 from calibmon.cli.options import (
     COLUMNS,
     COMPUTING,
     DECISIONS,
     FILES,
+    LABELS,
     MEASURING,
     MODEL,
     remember_monitor,
     settings_options,
 )
+from calibmon.errors import CalibmonError
+from calibmon.settings import parse_settings
 
 _EXISTING = click.Path(exists=True, path_type=Path)
 
@@ -35,7 +37,7 @@ def _example(*lines: str) -> str:
         "calibmon watch --batch new.csv",
     ),
 )
-@click.version_option(__version__, prog_name="calibmon")
+@click.version_option(calibmon.__version__, prog_name="calibmon")
 def cli() -> None:
     """Calibration and confidence drift of classifiers, recorded in MLflow.
 
@@ -53,20 +55,19 @@ def cli() -> None:
     "--replace",
     "replacing",
     is_flag=True,
-    help="Start an existing monitor afresh; its history is kept.",
+    help="Start an existing monitor afresh. It keeps its history, and what is not given anew.",
 )
 @settings_options(
     "reference", "name", *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES, *DECISIONS,
-    "evidently", "false_alarm_rate", "overdue_after", "negative_after", "alias",
+    "evidently", "false_alarm_rate", "overdue_after", "negative_after", *LABELS, "alias",
+    "every",
 )  # fmt: skip
 @command_body
 def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
     """Make a monitor from a model and its reference rows."""
-    from calibmon.workflows.init import init
-
-    name, result = init(given, replacing)
-    console.show_result(result, monitor=name)
-    remember_monitor(name)
+    monitor = calibmon.Monitor.create(replace=replacing, **given)
+    console.show_result(monitor.reference, monitor=monitor.name)
+    remember_monitor(monitor.name)
     console.show("Next: calibmon watch --batch FILE")
     return OK
 
@@ -100,7 +101,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
     help="A file that --follow touches while all is well, for health checks.",
 )
 @settings_options(
-    "monitor", "every", "again", "webhook", "evidently", "spark", "reference",
+    "monitor", "every", "again", "webhook", "evidently", "spark", "reference", *LABELS,
     *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES,
 )  # fmt: skip
 @command_body
@@ -114,17 +115,20 @@ def watch(
 ) -> int:
     """Measure new batches, with or without labels."""
     from calibmon.cli import watching
-    from calibmon.inputs.sources import Source
+    from calibmon.inputs.sources import Source, is_remote
+    from calibmon.pipeline.look import OneLook
 
     for batch in batches:
-        if not ("spark" in given and "://" in batch and not follow):
+        if not ("spark" in given and is_remote(batch) and not follow):
             Source.of(batch)  # a mistyped path fails before the model is loaded
     stop = watching.stop_on_signal() if follow else None
-    step = watching.watcher(given, loads_model=follow)
+    target = OneLook(given) if _names_no_monitor(given) else _monitor(given)
+    if follow and isinstance(target, calibmon.Monitor):
+        target.load_model()  # A model that cannot be loaded is not one file's fault.
     _collect_garbage_from_now()
     if stop is not None:
-        return watching.follow(step, list(batches), settle, heartbeat, console, stop)
-    return watching.catch_up(step, list(batches), console)
+        return watching.follow(target, list(batches), settle, heartbeat, console, stop)
+    return watching.catch_up(target, list(batches), console)
 
 
 @cli.command(
@@ -133,57 +137,55 @@ def watch(
     )
 )
 @click.argument("file", type=_EXISTING)
-@settings_options("monitor", "id", "target", "negative_after", "since", "webhook", "plots", *FILES)
+@click.option("--batch", help="The one batch that the labels are for, by name or run id.")
+@click.option("--overwrite", is_flag=True, help="Correct earlier labels, however many differ.")
+@settings_options(
+    "monitor", "id", "target", "negative_after", *LABELS, "since", "webhook", "plots", *FILES
+)
 @command_body
-def labels(console: Console, given: dict[str, Any], file: Path) -> int:
+def labels(
+    console: Console, given: dict[str, Any], file: Path, batch: str | None, overwrite: bool
+) -> int:
     """Add labels that arrive later, joined on the monitor's id."""
-    from calibmon.inputs.sources import Source
-    from calibmon.reports.document import as_terminal_text
-    from calibmon.workflows.labels import add_labels
-    from calibmon.workflows.monitor import Monitor
-
-    monitor = Monitor.open(given)
+    monitor = _monitor(given)
     _collect_garbage_from_now()
-    outcome = add_labels(monitor, Source.of(file))
-    for result in outcome.results:
-        console.show_result(result, labels=outcome.counts)
-    console.show(as_terminal_text(outcome.document(file.name)))
-    return ALARM if outcome.in_alarm or any(result.alarms for result in outcome.results) else OK
+    results = monitor.labels(file, batch, overwrite)
+    for result in results:
+        console.show_result(result)
+    console.show(str(results))
+    return ALARM if monitor.status().alarms or any(each.alarms for each in results) else OK
 
 
-@cli.command(epilog=_example("calibmon status --monitor fraud"))
+@cli.command(epilog=_example("calibmon withdraw 2025-03-01.csv"))
+@click.argument("batch")
+@settings_options("monitor", "webhook")
+@command_body
+def withdraw(console: Console, given: dict[str, Any], batch: str) -> int:
+    """Take a bad batch, by name or run id, out of alarms, charts and recalibration."""
+    console.show_result(_monitor(given).withdraw(batch))
+    return OK
+
+
+@cli.command(epilog=_example("calibmon status --monitor fraud", "calibmon status --all"))
+@click.option("--all", "every_monitor", is_flag=True, help="List every monitor, worst first.")
 @settings_options("monitor", "overdue_after")
 @command_body
-def status(console: Console, given: dict[str, Any]) -> int:
+def status(console: Console, given: dict[str, Any], every_monitor: bool) -> int:
     """Show the monitor's alarms and latest batches."""
+    if not every_monitor:
+        console.show_result(own := _monitor(given).status())
+        return ALARM if own.alarms else OK
+    from calibmon.monitor.overview import describe_monitors, every_status
     from calibmon.reports.document import as_terminal_text
-    from calibmon.workflows.monitor import Monitor
-    from calibmon.workflows.presenting import now
-    from calibmon.workflows.status import overdue, status_document
 
-    monitor = Monitor.open(given)
-    state = monitor.head().state
-    baseline = monitor.baseline(state.baselines[-1])
-    late = overdue(state, now(), monitor.settings(state.baselines[-1]).overdue_after)
-    document = replace(
-        status_document(monitor.ledger, state, baseline), verdict=[late] if late else []
-    )
-    record = {
-        "monitor": monitor.ledger.name,
-        "run_id": monitor.ledger.root.id,
-        "model": baseline.model and str(baseline.model),
-        "status": "alarm" if document.alarms else "ok",
-        "alarms": [
-            {"kind": alarm.kind, "message": alarm.message} for alarm in state.standing.alarms
-        ],
-        "overdue": late is not None,
-        "batches": state.batches,
-        "pending_rows": state.pending_rows,
-        "recent": [asdict(brief) for brief in state.recent],
-        "links": document.links,
-    }
-    console.show(as_terminal_text(document), record)
-    return ALARM if document.alarms else OK
+    found = every_status(given.get("overdue_after"))
+    if console.as_json:
+        for each in found:
+            console.show_result(each)
+    else:
+        console.show(as_terminal_text(describe_monitors(found)))
+    states = {each.status for each in found}
+    return ALARM if "alarm" in states else BAD_INPUT if "error" in states else OK
 
 
 @cli.command(
@@ -198,21 +200,21 @@ def status(console: Console, given: dict[str, Any]) -> int:
     help="Labelled rows; by default the monitor's batches, else its reference.",
 )
 @settings_options(
-    "monitor", "method", "abstain", "since", "holdout", "name", *DECISIONS,
+    "monitor", "method", "abstain", "since", "holdout", "name", *DECISIONS, *LABELS,
     *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES,
 )  # fmt: skip
 @command_body
 def recalibrate(console: Console, given: dict[str, Any], data: Path | None) -> int:
     """Fit a correction, and register it if it proves better on held-out rows."""
-    from calibmon.reports.document import as_terminal_text
-    from calibmon.workflows.recalibrate import recalibrate
+    from calibmon.inputs.sources import Source
+    from calibmon.pipeline.correcting import recalibrate_alone
 
     _collect_garbage_from_now()
-    outcome = recalibrate(given, data)
-    shown = ("registered", "name", "version", "method", "temperature", "before", "after", "reason")
-    console.show(
-        as_terminal_text(outcome.document), {name: getattr(outcome, name) for name in shown}
-    )
+    if _names_no_monitor(given):
+        outcome = recalibrate_alone(parse_settings(given), Source.of(data) if data else None)
+    else:
+        outcome = _monitor(given).recalibrate(data)
+    console.show_result(outcome)
     if outcome.registered and "monitor" in given:
         console.show("Next: calibmon promote")
     return OK if outcome.registered else REFUSED
@@ -226,11 +228,8 @@ def recalibrate(console: Console, given: dict[str, Any], data: Path | None) -> i
 @command_body
 def promote(console: Console, given: dict[str, Any], version: str | None) -> int:
     """Point an alias, and the monitor, at the calibrated version."""
-    from calibmon.workflows.monitor import Monitor
-    from calibmon.workflows.promotion import promote
-
-    moved = promote(Monitor.open(given), version)
-    console.show(f"{moved} Undo with: calibmon rollback", asdict(moved))
+    moved = _monitor(given).promote(version)
+    console.show(f"{moved} Undo with: calibmon rollback", moved.to_dict())
     return OK
 
 
@@ -239,12 +238,20 @@ def promote(console: Console, given: dict[str, Any], version: str | None) -> int
 @command_body
 def rollback(console: Console, given: dict[str, Any]) -> int:
     """Undo the last promotion."""
-    from calibmon.workflows.monitor import Monitor
-    from calibmon.workflows.promotion import rollback
-
-    moved = rollback(Monitor.open(given))
-    console.show(str(moved), asdict(moved))
+    console.show_result(_monitor(given).rollback())
     return OK
+
+
+def _names_no_monitor(given: dict[str, Any]) -> bool:
+    return "monitor" not in given and bool(given.keys() & {"model", "scores"})
+
+
+def _monitor(given: dict[str, Any]) -> "calibmon.Monitor":
+    if "monitor" not in given:
+        raise CalibmonError(
+            "No monitor is chosen. Run calibmon init in this folder, or give --monitor NAME."
+        )
+    return calibmon.Monitor(given["monitor"], **given)
 
 
 def _collect_garbage_from_now() -> None:

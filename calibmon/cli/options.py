@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from calibmon.errors import CalibmonError
-from calibmon.settings import FIELDS, REPEATABLE, parse_settings
+from calibmon.settings import FIELDS, PER_CALL, REPEATABLE, parse_settings
 
 CONFIG_FILE = Path("calibmon.toml")
 
@@ -28,6 +28,7 @@ MODEL = (
 COLUMNS = ("target", "id", "time", "weight", "cluster", "slice")
 FILES = ("encoding", "decimal", "date_format", "sheet")
 MEASURING = ("bins", "resamples", "seed", "plots")
+LABELS = ("label_delay", "selective_labels")
 COMPUTING = ("device", "chunk_rows")
 DECISIONS = ("threshold", "cost_false_positive", "cost_false_negative", "beta")
 
@@ -40,7 +41,10 @@ def settings_options(*names: str) -> Callable[[Any], Any]:
             "--json", "as_json", is_flag=True, help="Print one line of JSON per result."
         )(command)
         for name in reversed(names):
-            command = click.option(f"--{name.replace('_', '-')}", name, **_arguments(name))(command)
+            spelled = name.replace("_", "-")
+            can_be_unset = FIELDS[name].type is bool and name not in PER_CALL
+            flags = f"--{spelled}/--no-{spelled}" if can_be_unset else f"--{spelled}"
+            command = click.option(flags, name, **_arguments(name))(command)
         return command
 
     return decorate
@@ -63,8 +67,11 @@ def _arguments(name: str) -> dict[str, Any]:
     return arguments | {"multiple": name in REPEATABLE}
 
 
-def gather(options: dict[str, Any]) -> dict[str, Any]:
-    """Options over CALIBMON_WEBHOOK over calibmon.toml."""
+def gather(options: dict[str, Any], keeps_monitor: bool = False) -> dict[str, Any]:
+    """Return the options over CALIBMON_WEBHOOK over calibmon.toml.
+
+    A command that names a model is not about the folder's monitor, unless it `keeps_monitor`.
+    """
     typed = {name: value for name, value in options.items() if value is not None and value != ()}
     try:
         stored = (
@@ -80,7 +87,8 @@ def gather(options: dict[str, Any]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, UnicodeError, CalibmonError) as error:
         raise CalibmonError(f"{CONFIG_FILE}: {error}") from None
     if {"model", "scores"} & typed.keys() and "monitor" not in typed:
-        stored.pop("monitor", None)
+        if not keeps_monitor:
+            stored.pop("monitor", None)
     elif "model" in typed:
         raise CalibmonError("A monitor has its own model. Give --model or --monitor, not both.")
     if webhook := os.environ.get("CALIBMON_WEBHOOK"):

@@ -2,8 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,64 +14,51 @@ from calibmon.cli.console import (
     report_error,
     report_fault,
 )
-from calibmon.errors import CalibmonError, TrackingUnavailable
-from calibmon.inputs.sources import Source, batches_in
+from calibmon.errors import CalibmonError
+from calibmon.inputs.inbox import Inbox
+from calibmon.inputs.sources import batches_at, naming, skipping
+from calibmon.monitor.api import Monitor
+from calibmon.pipeline.look import OneLook
 from calibmon.reports.document import printable
-from calibmon.store.failures import failures_explained
-from calibmon.workflows.inbox import Inbox
-from calibmon.workflows.look import OneLook
-from calibmon.workflows.monitor import Monitor
-from calibmon.workflows.on_spark import spark_session, watch_path
-from calibmon.workflows.watch import Watched, watch
-
-Watch = Callable[[str], Iterator[Watched]]  # from a batch's path or URI
+from calibmon.results import BatchResult
 
 _POLL_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
 
 
-def watcher(given: dict[str, Any], loads_model: bool) -> Watch:
-    if "monitor" not in given and given.keys() & {"model", "scores"}:
-        look = OneLook(given)
-        return lambda path: look.watch(Source.of(path))
-    monitor = Monitor.open(given)
-    settings = monitor.settings(baseline := monitor.head().state.baselines[-1])
-    if settings.spark is not None:
-        return partial(watch_path, monitor, spark_session(settings.spark))
-    if loads_model:
-        monitor.model(baseline)  # a model that cannot be loaded is not one file's fault
-    return lambda path: watch(monitor, Source.of(path))
-
-
-def catch_up(step: Watch, paths: list[str], console: Console) -> int:
-    """A bad file is reported and the rest are still watched."""
-    files = [
-        str(file)
-        for path in paths
-        for file in ([path] if "://" in path else batches_in(Path(path)))
-    ]
-    if not files:
+def catch_up(target: Monitor | OneLook, paths: list[str], console: Console) -> int:
+    """Watch every batch once. A bad file is reported, and the rest are still watched."""
+    found = [batches_at(path) for path in paths]
+    if skipped := [entry for _, own in found for entry in own]:
+        console.show(printable(skipping(skipped)))
+    if not (files := [file for own, _ in found for file in own]):
         raise CalibmonError(
             f"There are no batches in {', '.join(paths)}. Add --follow to wait for some."
         )
-    failed = new_alarm = last_alarm = False
-    for file in files:
-        try:
-            with failures_explained():
-                for watched in step(file):
-                    _show(watched, file, console, in_full=len(files) == 1)
-                    last_alarm = bool(watched.result.alarms) and not watched.is_outdated
-                    new_alarm |= last_alarm and watched.is_new
-        except TrackingUnavailable:
-            raise
-        except CalibmonError as error:
-            failed = bool(report_error(_naming(file, error)))
-    # An alarm that cleared long ago must not fail every later pass over the same folder.
-    return BAD_INPUT if failed else ALARM if new_alarm or last_alarm else OK
+    failed, new, known = False, [], []
+    for result in target.watch_each(files):
+        if isinstance(result, CalibmonError):
+            failed = bool(report_error(result))
+        elif result.new:
+            new.append(result.alarms)
+            console.show_result(result)
+        else:
+            known.append(result)
+            if console.as_json:
+                console.show_result(result)
+    if len(known) == 1 and not new and not console.as_json:
+        console.show_result(known[0])
+    if known:
+        console.show(printable(_already_watched(known)))
+    # An old batch's alarms may have cleared long ago, so only the monitor's present ones count.
+    is_open = bool(known and isinstance(target, Monitor) and target.status().alarms)
+    if is_open and not any(new):
+        console.show("The monitor has an open alarm. See: calibmon status")
+    return BAD_INPUT if failed else ALARM if is_open or any(new) else OK
 
 
 def follow(
-    step: Watch,
+    target: Monitor | OneLook,
     paths: list[str],
     settle_seconds: float,
     heartbeat: Path | None,
@@ -84,8 +69,11 @@ def follow(
     beat = heartbeat.touch if heartbeat else lambda: None
     console.show(f"Following {', '.join(paths)}. Stop with Ctrl-C.")
     while not stop.is_set():
+        if skipped := inbox.newly_skipped():
+            console.show(printable(skipping(skipped)))
+        known: list[BatchResult] = []
         for file in inbox.ready():
-            if _take(step, str(file), console, stop) == TEMPORARY:
+            if _take(target, file, console, stop, known) == TEMPORARY:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 break
             inbox.done(file)
@@ -93,6 +81,8 @@ def follow(
             beat()
             if stop.is_set():
                 break
+        if known:
+            console.show(printable(_already_watched(known)))
         if pause == _POLL_SECONDS:
             beat()
         stop.wait(pause)
@@ -100,7 +90,7 @@ def follow(
 
 
 def stop_on_signal() -> threading.Event:
-    """The first signal lets the batch in hand finish; a second ends the process at once."""
+    """Let the first signal finish the batch in hand, and a second end the process at once."""
     stop = threading.Event()
 
     def handle(number: int, _: Any) -> None:
@@ -112,30 +102,40 @@ def stop_on_signal() -> threading.Event:
     return stop
 
 
-def _take(step: Watch, file: str, console: Console, stop: threading.Event) -> int:
+def _take(
+    target: Monitor | OneLook,
+    file: Path,
+    console: Console,
+    stop: threading.Event,
+    known: list[BatchResult],
+) -> int:
+    """Watch one file, and add the results of what was watched before to `known`."""
     try:
-        with failures_explained():
-            for watched in step(file):
-                _show(watched, file, console, in_full=False)
-                if stop.is_set():
-                    break
+        for result in target.watch_each([file]):
+            if isinstance(result, CalibmonError):
+                raise result
+            if not result.new:
+                known.append(result)
+            if result.new or console.as_json:
+                console.show_result(result)
+            if stop.is_set():
+                break
     except CalibmonError as error:
-        return report_error(_naming(file, error))
-    except Exception:  # one file must not end a watcher that others rely on
+        return report_error(naming(file, error))
+    except Exception:  # One file must not end a watcher that others rely on.
         return report_fault()
     return OK
 
 
-def _naming(file: str, error: CalibmonError) -> CalibmonError:
-    name = Path(file).name
-    return error if name in str(error) else type(error)(f"{name}: {error}")
-
-
-def _show(watched: Watched, file: str, console: Console, in_full: bool) -> None:
-    if not watched.is_new:
-        text = f"{Path(file).name}: already watched, as {watched.result.batch}; nothing is added."
-        if watched.is_outdated:
-            text += " That was against an earlier reference: add --again for this one."
-        console.show(printable(text))
-    if watched.is_new or in_full or console.as_json:
-        console.show_result(watched.result)
+def _already_watched(results: list[BatchResult]) -> str:
+    """Return one line for them all."""
+    if len(results) == 1:
+        text = f"These rows were already watched, as {results[0].batch}; none counts again."
+    else:
+        text = f"{len(results):,} batches were already watched; no row of them counts again."
+    reasons = {
+        "withdrawn": sum(result.status == "withdrawn" for result in results),
+        "compared with an earlier reference": sum(result.is_outdated for result in results),
+    }
+    told = [f"{count:,} {reason}" for reason, count in reasons.items() if count]
+    return f"{text} Of them, {' and '.join(told)}: add --again to measure those." if told else text

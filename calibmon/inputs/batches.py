@@ -1,4 +1,4 @@
-"""A table -> batches: the model's input, and what else is known about each row."""
+"""A table -> chunks: the model's input, and what else is known about each row."""
 
 import math
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from calibmon.inputs.features import FeatureReader
 from calibmon.inputs.table import Name, Table, chunk_rows
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
+from calibmon.stats.classes import Spellings
 from calibmon.stats.validation import check_weights, cluster_keys
 
 SLICE_PREFIX = "slice:"
@@ -28,7 +29,7 @@ class Chunk:
     facts: pd.DataFrame  # row, and any of label, id, time, weight, cluster and the slices
     scores: Array | None = None  # where they were saved with the rows
 
-    def take(self, rows: slice) -> "Chunk":
+    def take(self, rows: slice | Array) -> "Chunk":
         scores = None if self.scores is None else self.scores[rows]
         return Chunk(self.features.iloc[rows], self.facts.iloc[rows], scores)
 
@@ -191,6 +192,8 @@ class BatchReader:
         # pandas writes integers that way in a column that has gaps.
         if fact != "label" and text.str.endswith(".0").any():
             text = text.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+        if known := self._input_schema.slice_values.get(fact.removeprefix(SLICE_PREFIX)):
+            text = _spelled_as(known, text) if fact.startswith(SLICE_PREFIX) else text
         return cluster_keys(text, locate) if fact == "cluster" else text
 
     def _scores(self, cells: pd.Series) -> Array:
@@ -198,3 +201,13 @@ class BatchReader:
         if column.kind == "tensor":
             return self._features.tensors(cells).reshape(len(cells), -1)
         return self._cells.numbers(cells)
+
+
+def _spelled_as(known: tuple[str, ...], text: pd.Series) -> pd.Series:
+    """Give values that differ from a known one only in case or spacing its spelling."""
+    others = text[text.notna() & ~text.isin(known)].unique()
+    if not len(others):
+        return text
+    spellings = Spellings(known)
+    meant = {each: known[at] for each in others if (at := spellings.find(each)) is not None}
+    return text.mask(text.isin(meant.keys()), text.map(meant)) if meant else text

@@ -1,7 +1,8 @@
 """The columns that a model takes, and how they are found in a table."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from calibmon.errors import CalibmonError, listing, nearest
@@ -25,13 +26,14 @@ class Column:
 
 @dataclass(frozen=True)
 class InputSchema:
-    """What is known of a model's input before any row is read."""
+    """Holds what is known of a model's input before any row is read."""
 
     columns: tuple[Column, ...] | None = None  # None: every column that has no other role
     shape: tuple[int, ...] | None = None  # of one row, where the model takes one tensor
     dtype: str | None = None
     takes_image_files: bool = False
     takes_text: bool = False
+    slice_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the reference's
 
 
 class Header:

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -24,12 +25,13 @@ class Period:
     """Its cells wait, unparsed, in a private scratch file that this process wrote."""
 
     name: str
+    start: int  # milliseconds since 1970
     whole: Table
     file: Path
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        """Of the rows alone, so that an export that has grown repeats none of its old periods."""
+        """Cover the rows alone, so that a grown export repeats none of its old periods."""
         digest = hashlib.sha256()
         for chunk in self._chunks():
             digest.update(frame_digest(chunk).encode())
@@ -69,6 +71,7 @@ def split_by_period(table: Table, settings: Settings, folder: Path) -> list[Peri
     if not files:
         raise CalibmonError(f"{table.name} has no rows. Give at least one.")
     return [
-        Period(period.start_time.strftime(spelling), table, files[period])
+        Period(start.strftime(spelling), int(start.timestamp() * 1000), table, files[period])
         for period in sorted(files)
+        for start in [period.start_time]
     ]

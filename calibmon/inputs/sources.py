@@ -1,5 +1,6 @@
 """A file, folder or frame: what it is, what it holds, and a digest of all of it."""
 
+import copy
 import hashlib
 import re
 import zipfile
@@ -10,13 +11,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError
 
-from calibmon.errors import CalibmonError, nearest
+from calibmon.credentials import without_credentials
+from calibmon.errors import CalibmonError, listing, nearest
 from calibmon.inputs import formats
 from calibmon.inputs.delimited import open_delimited
 from calibmon.inputs.table import TEXT, Name, Table
@@ -68,7 +72,7 @@ class Source:
             raise CalibmonError(
                 f"Give {name} as a DataFrame or a path, not as {type(data).__name__}."
             )
-        path = Path(data).expanduser()
+        path = _local_path(data)
         if not path.exists():
             beside = [each.name for each in path.parent.glob("*")]
             raise CalibmonError(f"There is no file {str(data)!r}.{nearest(path.name, beside)}")
@@ -76,9 +80,14 @@ class Source:
             path.absolute(), path.resolve().name if path.is_dir() else path.name, fingerprint(path)
         )
 
+    def named(self, name: str) -> "Source":
+        source = copy.copy(self)  # It keeps the digest, if that has been worked out.
+        object.__setattr__(source, "name", str(name))
+        return source
+
     @cached_property
     def digest(self) -> str:
-        """SHA-256 over every byte, whatever the name."""
+        """Return SHA-256 over every byte, whatever the name."""
         if isinstance(self.data, pd.DataFrame):
             return frame_digest(self.data)
         files = _data_files(self.data, "**/*") if self.data.is_dir() else [self.data]
@@ -173,15 +182,62 @@ def frame_digest(frame: pd.DataFrame) -> str:
     return digest.hexdigest()
 
 
+def is_remote(data: Any) -> bool:
+    return isinstance(data, str) and "://" in data and not data.startswith("file://")
+
+
+def _local_path(data: str | Path) -> Path:
+    if is_remote(data):
+        raise CalibmonError(
+            f"{without_credentials(str(data))} is not on this machine. Copy it here, or read it "
+            "with `spark`."
+        )
+    is_uri = isinstance(data, str) and data.startswith("file://")
+    return Path(url2pathname(urlsplit(str(data)).path) if is_uri else data).expanduser()
+
+
+def batches_at(data: Any) -> tuple[list[Any], list[Path]]:
+    """Return the batches in a frame, a path or a URI, and what a folder holds besides."""
+    if is_remote(data) or not isinstance(data, str | Path):
+        return [data], []
+    path = _local_path(data)
+    return list(batches_in(path)), skipped_in(path)
+
+
+def skipping(paths: Sequence[Path]) -> str:
+    names = listing(path.name + "/" * path.is_dir() for path in paths)
+    return (
+        f"Skipped {names}. Of a folder, calibmon reads Parquet folders and the files that end in "
+        f"{', '.join(sorted(_ENDINGS))}, gzipped or not; name any other folder as a batch."
+    )
+
+
+def naming(data: Any, error: CalibmonError) -> CalibmonError:
+    """Return an error that says which file it is about."""
+    name = Path(without_credentials(str(data))).name if isinstance(data, str | Path) else ""
+    return error if name in str(error) else type(error)(f"{name}: {error}")
+
+
 def batches_in(path: Path) -> list[Path]:
-    """The path itself or, for a folder of batches, its files and Parquet folders in name order."""
-    if not path.is_dir() or _is_parquet_dataset(path):
-        return [path]
-    entries = [entry for entry in path.iterdir() if not _is_hidden(entry.name)]
-    batches = [
-        e for e in entries if (_is_parquet_dataset(e) if e.is_dir() else _ending(e) in _ENDINGS)
-    ]
-    return sorted(batches, key=_natural_order)
+    """Return the path or, for a folder of batches, its files and Parquet folders in name order."""
+    return [path] if _is_one_batch(path) else list(filter(_is_batch, _entries(path)))
+
+
+def skipped_in(path: Path) -> list[Path]:
+    """Return what a folder of batches holds besides them."""
+    return [] if _is_one_batch(path) else [each for each in _entries(path) if not _is_batch(each)]
+
+
+def _is_one_batch(path: Path) -> bool:
+    return not path.is_dir() or _is_parquet_dataset(path)
+
+
+def _is_batch(entry: Path) -> bool:
+    return _is_parquet_dataset(entry) if entry.is_dir() else _ending(entry) in _ENDINGS
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted((e for e in folder.iterdir() if not _is_hidden(e.name)), key=_natural_order)
 
 
 def _natural_order(path: Path) -> list[str]:

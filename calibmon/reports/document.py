@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +12,29 @@ _SHOWN_ROWS = 10
 
 
 @dataclass(frozen=True)
+class Advice:
+    """Holds a finding with the step that it calls for, such as a command."""
+
+    finding: str
+    step: str
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.step}"
+
+
+@dataclass(frozen=True)
 class Document:
-    """All of its text is plain; each form escapes it in its own way."""
+    """Holds plain text only; each form escapes it in its own way."""
 
     title: str
-    alarms: list[str] = field(default_factory=list)
-    verdict: list[str] = field(default_factory=list)
+    alarms: Sequence[Advice] = field(default_factory=list)
+    verdict: Sequence[str | Advice] = field(default_factory=list)
     numbers: list[str] = field(default_factory=list)
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     details: dict[str, pd.DataFrame] = field(default_factory=dict)  # for the page alone
     links: dict[str, str] = field(default_factory=dict)
+    shown_rows: int = _SHOWN_ROWS  # of each table, in the terminal
 
 
 def cell_text(value: Any) -> str:
@@ -50,22 +63,26 @@ def printable(text: str) -> str:
 
 
 def as_terminal_text(document: Document) -> str:
-    def wrapped(text: str) -> str:
+    def wrapped(text: str | Advice) -> str:
         # A command stands on a line of its own, so that it can be copied.
-        parts = re.split(r" (?=(?:Try|Next): )", printable(text))
+        parts = [text.finding, text.step] if isinstance(text, Advice) else [text]
         return "\n".join(
             textwrap.fill(
-                part, 100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+                printable(part),
+                100,
+                initial_indent="  ",
+                subsequent_indent="    ",
+                break_on_hyphens=False,
             )
             for part in parts
         )
 
     lines = [printable(document.title)]
-    lines += [wrapped(f"ALARM: {alarm}") for alarm in document.alarms]
+    lines += [wrapped(Advice(f"ALARM: {alarm.finding}", alarm.step)) for alarm in document.alarms]
     lines += map(wrapped, document.verdict)
     lines += [f"  {printable(line)}" for line in document.numbers]
     for title, table in document.tables.items():
-        rows = [list(map(printable, row)) for row in table_text(table)]
+        rows = [list(map(printable, row)) for row in table_text(table, document.shown_rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines.append(f"  {printable(title)}:")
         lines += ["    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -89,8 +106,8 @@ def as_markdown(document: Document) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _escaped(text: str) -> str:
+def _escaped(text: str | Advice) -> str:
     # Entities, because the UI's Markdown dialect does not honour a backslash before every mark.
     return re.sub(
-        r"[\\`*_\[\]<>&|~#!@]|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};", printable(text)
+        r"[\\`*_\[\]<>&|~#!@]|:(?=//)|(?<=www)\.", lambda m: f"&#{ord(m[0])};", printable(str(text))
     )

@@ -1,7 +1,6 @@
 """Evidently's drift report for the columns that moved most. It shows; it never decides."""
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,8 +17,8 @@ _LEAST_SHOWN = 5  # a rarer value might be somebody's name
 _INERT = str.maketrans("<>&\"'`\\[]", "\u2039\u203a\uff06\u201d\u2019\u2018\uff3c\uff3b\uff3d")
 
 
-def write_evidently_report(folder: Path, current: pd.DataFrame, reference: pd.DataFrame) -> None:
-    """The last column is shown whatever it did."""
+def evidently_page(current: pd.DataFrame, reference: pd.DataFrame) -> bytes:
+    """Return the page for the columns that moved most, and for the last whatever it did."""
     pairs: dict[str, list[pd.Series]] = {}
     for name in current.columns.intersection(reference.columns, sort=False):
         if not holds_tensors(current[name]) and not holds_tensors(reference[name]):
@@ -40,7 +39,7 @@ def write_evidently_report(folder: Path, current: pd.DataFrame, reference: pd.Da
             categorical_columns=list(frames[0].columns.difference(numbers)),
         )
         datasets = [Dataset.from_pandas(frame, data_definition=definition) for frame in frames]
-        Report([DataDriftPreset()]).run(*datasets).save_html(str(folder / EVIDENTLY_PAGE))
+        return Report([DataDriftPreset()]).run(*datasets).get_html_str(as_iframe=False).encode()
 
 
 def _thinned(cells: pd.Series) -> pd.Series:

@@ -6,8 +6,23 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from calibmon.alarms.rules import Alarm
-from calibmon.reports.document import Document, cell_text
+from calibmon.reports.document import Advice, Document, cell_text
+from calibmon.state.batch import Outcome
+from calibmon.stats.accuracy import FEW_LABELS
+from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
+from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.report import ReferenceStats, Report
+
+NO_REFERENCE = "there is no reference"
+FEW_REFERENCE_ROWS = "the reference has too few rows"
+_PLAIN_FROM_THE_REST = {NO_REFERENCE, FEW_REFERENCE_ROWS, FEW_LABELS, NO_LABELS, NONE_FLAGGED}
+_UNLABELLED = "Calibration is measured once there are labels."
+# Under `selective_labels`, these metrics get a twin from the reference's like rows.
+LIKE_ROWS = {name: f"reference_{name}" for name in ("auroc", "accuracy", "ece")}
+_DEPEND_ON_COVERAGE = {
+    *("auroc", "accuracy", "brier", "log_loss", "observed_rate", "mean_predicted", "mce"),
+    *("ece", "ece_top_label", "ece_classwise", "ece_equal_mass", "ece_smooth", "overconfidence"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,48 +44,76 @@ def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") ->
     return text
 
 
+def outcome_of(report: Report) -> Outcome:
+    found = report.diagnosis
+    verdict, summary = (found.verdict, str(found)) if found else ("no labels", _UNLABELLED)
+    return Outcome(verdict, summary, report.metrics, report.undefined)
+
+
+def alarm_advice(alarms: tuple[Alarm, ...]) -> list[Advice]:
+    return [Advice(alarm.finding, f"Next: {alarm.next}") for alarm in alarms]
+
+
 def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
-    report, metrics = batch.report, batch.report.metrics
-    rows, labelled = metrics["rows"], metrics["labelled_rows"]
-    coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
-    classes = (
-        f"positive class {report.score_spec.event!r}"
-        if report.score_spec.binary
-        else f"{len(report.score_spec.classes)} classes"
-    )
-    diagnosis, kinds = report.diagnosis, {alarm.kind for alarm in alarms}
-    if diagnosis is not None and "calibration" in kinds:
-        diagnosis = replace(diagnosis, method=None)  # the alarm's advice rests on more batches
-    verdict = [str(diagnosis) if diagnosis else "Calibration is measured once there are labels."]
-    if batch.reference is not None and not alarms:
-        verdict.insert(0, "No alarm.")
-    return Document(
-        title=f"{batch.name}: {rows:,} rows, {coverage}; {classes}",
-        alarms=[alarm.message for alarm in alarms],
-        verdict=verdict,
-        numbers=_numbers(report, batch.reference),
+    report, kinds = batch.report, {alarm.kind for alarm in alarms}
+    document = summarise(batch.name, outcome_of(report), report.score_spec, batch.reference, alarms)
+    *opening, verdict = document.verdict
+    # An alarm's advice rests on more batches than the verdict's.
+    if report.diagnosis and report.diagnosis.method and "calibration" not in kinds:
+        cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
+        verdict = Advice(str(verdict), cure)
+    return replace(
+        document,
+        verdict=[*opening, verdict],
         tables=_tables(batch, shows_ood_rows="ood" in kinds),
-        notes=batch.notes + _reasons(report),
+        notes=batch.notes + document.notes,
         details=_details(batch),
     )
 
 
-def _numbers(report: Report, reference: ReferenceStats | None) -> list[str]:
-    metrics, lines = report.metrics, []
+def summarise(
+    name: str,
+    outcome: Outcome,
+    spec: ScoreSpec,
+    reference: ReferenceStats | None,
+    alarms: tuple[Alarm, ...],
+) -> Document:
+    """Describe a batch by what a monitor keeps of it, which is all but its tables."""
+    rows, labelled = outcome.metrics["rows"], outcome.metrics["labelled_rows"]
+    coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
+    classes = f"positive class {spec.event!r}" if spec.binary else f"{len(spec.classes)} classes"
+    opening = ["No alarm."] if reference is not None and not alarms else []
+    return Document(
+        title=f"{name}: {rows:,} rows, {coverage}; {classes}",
+        alarms=alarm_advice(alarms),
+        verdict=[*opening, outcome.summary],
+        numbers=_numbers(outcome.metrics, spec.binary, reference),
+        notes=_reasons(outcome.undefined),
+    )
+
+
+def _comparable(metrics: Mapping[str, float], reference: ReferenceStats | None) -> dict[str, float]:
+    """Return the reference's figures that these may fairly stand beside."""
+    if reference is None or metrics["labelled_rows"] in (0, metrics["rows"]):
+        return reference.metrics if reference else {}
+    like = {name: metrics[own] for name, own in LIKE_ROWS.items() if own in metrics}
+    return {k: v for k, v in reference.metrics.items() if k not in _DEPEND_ON_COVERAGE} | like
+
+
+def _numbers(
+    metrics: Mapping[str, float], is_binary: bool, reference: ReferenceStats | None
+) -> list[str]:
+    known, lines = _comparable(metrics, reference), []
 
     def figure(name: str, spec: str = ".3f") -> str:
         return with_interval(metrics, name, spec)
 
     def then(name: str, spec: str = ".3f") -> str:
-        known = reference is not None and name in reference.metrics
-        return f", reference {reference.metrics[name]:{spec}}" if reference and known else ""
+        whose = "like rows of the reference" if LIKE_ROWS.get(name) in metrics else "reference"
+        return f", {whose} {known[name]:{spec}}" if name in known else ""
 
     if "ece" in metrics:
-        pair = (
-            ("mean_predicted", "observed_rate")
-            if report.score_spec.binary
-            else ("mean_confidence", "accuracy")
-        )
+        pair = ("mean_predicted", "observed_rate") if is_binary else ("mean_confidence", "accuracy")
         predicted, observed = (cell_text(float(metrics[name])) for name in pair)
         lines += [
             f"Predicted {predicted}, observed {observed}; intercept in the large "
@@ -84,6 +127,10 @@ def _numbers(report: Report, reference: ReferenceStats | None) -> list[str]:
                 f"{figure('log_loss')}"
             ),
         ]
+        if like := [name for name in ("accuracy", "auroc") if LIKE_ROWS[name] in metrics]:
+            figures = {"accuracy": "accuracy {:.1%}", "auroc": "AUROC {:.3f}"}
+            shown = "; ".join(figures[name].format(known[name]) for name in like)
+            lines.append(f"On like rows of the reference: {shown}")
     elif "estimated_accuracy" in metrics:
         lines.append(
             f"Estimated accuracy {figure('estimated_accuracy', '.1%')}{then('accuracy', '.1%')}"
@@ -101,11 +148,10 @@ def _numbers(report: Report, reference: ReferenceStats | None) -> list[str]:
     return lines
 
 
-def _reasons(report: Report) -> list[str]:
+def _reasons(undefined: Mapping[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
-    for name, reason in report.undefined.items():
-        # That labels or a reference are lacking is plain from the rest.
-        if not reason.startswith(("no row", "there is no", "the reference has")):
+    for name, reason in undefined.items():
+        if reason not in _PLAIN_FROM_THE_REST:
             by_reason.setdefault(reason, []).append(name)
     return [
         f"Undefined because {reason}: {', '.join(names)}." for reason, names in by_reason.items()
@@ -140,7 +186,7 @@ def _tables(batch: BatchReport, shows_ood_rows: bool) -> dict[str, pd.DataFrame]
 
 def _details(batch: BatchReport) -> dict[str, pd.DataFrame]:
     report, metrics = batch.report, batch.report.metrics
-    classes = report.per_class
+    classes, known = report.per_class, _comparable(metrics, batch.reference)
     if classes is not None:
         worst_first = (classes["ece_noise_floor"] - classes["ece"]).argsort(kind="stable")
         classes = classes.iloc[worst_first][["class", "rows", "ece", "slope", "intercept", "auroc"]]
@@ -151,7 +197,7 @@ def _details(batch: BatchReport) -> dict[str, pd.DataFrame]:
             "low": metrics.get(f"{name}_low"),
             "high": metrics.get(f"{name}_high"),
         }
-        | ({"reference": batch.reference.metrics.get(name)} if batch.reference else {})
+        | ({"reference": known.get(name)} if batch.reference else {})
         for name in report.estimates
     )
     tables = {

@@ -16,7 +16,6 @@ from calibmon.inputs.table import chunk_rows
 from calibmon.novelty.explaining import explain
 from calibmon.scoring.output_spec import OutputSpec, ScoreStats
 from calibmon.scoring.records import (
-    id_range,
     locator,
     record_table,
     uncorrected_predictions,
@@ -32,7 +31,7 @@ from calibmon.stats.predictions import add
 from calibmon.stats.summary import HIGH_CONFIDENCE
 from calibmon.stats.validation import as_score_matrix, check_scores
 
-_OOD_ROWS = 20
+OOD_ROWS = 20
 _CLASSES_GUESS = 256
 
 
@@ -43,7 +42,6 @@ class ScoringOutput:
     first: Scored  # one row's answer, for what the model says about its scores
     columns: tuple[Column, ...]
     sample: Sample
-    ids: list[str]  # the first and the last, or none
     score_stats: ScoreStats | None  # where the reading is still to be settled
     views: ViewSample | None  # where a profile is to be built
     ood_rows: pd.DataFrame | None  # where there is a profile, and it flagged rows
@@ -53,7 +51,6 @@ class ScoringOutput:
         return replace(
             self,
             sample=self.sample + other.sample,
-            ids=id_range(self.ids + other.ids),
             score_stats=add(self.score_stats, other.score_stats),
             views=add(self.views, other.views),
             ood_rows=_strangest(pd.concat(tables)) if tables else None,
@@ -144,7 +141,6 @@ def _score_batch(
         first,
         reader.columns,
         sample,
-        id_range(batch.facts.get("id", [])),
         score_stats,
         views,
         ood_rows,
@@ -182,4 +178,4 @@ def _novelty(
 def _strangest(table: pd.DataFrame) -> pd.DataFrame:
     """Confident rows first: those are the ones that people act on."""
     order = np.lexsort([-table["strangeness"], table["confidence"] <= HIGH_CONFIDENCE])
-    return table.iloc[order[:_OOD_ROWS]]
+    return table.iloc[order[:OOD_ROWS]]

@@ -5,15 +5,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 import torch
 
+from calibmon.clock import MINUTE
 from calibmon.inputs.batches import SLICE_PREFIX
+from calibmon.inputs.row_hashes import mixed, text_keys
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.stats.arrays import Array, to_tensor
@@ -41,7 +43,16 @@ def score_column(scores: Array) -> pa.Array:
 
 def with_column(table: pa.Table, name: str, values: object) -> pa.Table:
     rest = table.drop_columns([name]) if name in table.column_names else table
-    return rest.append_column(name, pa.array(values))
+    return rest.append_column(
+        name, values if isinstance(values, pa.ChunkedArray) else pa.array(values)
+    )
+
+
+def joined(tables: Iterable[pa.Table]) -> pa.Table:
+    """Join records from several batches, by the columns that all of them have."""
+    parts = list(tables)
+    shared = [n for n in parts[0].column_names if all(n in own.column_names for own in parts)]
+    return pa.concat_tables([own.select(shared) for own in parts], promote_options="permissive")
 
 
 def scores_in(table: pa.Table) -> Array:
@@ -64,9 +75,17 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
             writer.write_table(table.select(writer.schema.names).cast(writer.schema))
 
 
+def _parts(path: Path) -> list[Path]:
+    return sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+
+
+def column_names(path: Path) -> list[str]:
+    return pa.parquet.read_schema(_parts(path)[0]).names
+
+
 def read_tables(path: Path, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    """In chunks of bounded size. `path` is a file, or a folder of them."""
-    for part in sorted(path.glob("*.parquet")) if path.is_dir() else [path]:
+    """Read chunks of bounded size from a file, or from a folder of them."""
+    for part in _parts(path):
         with pa.parquet.ParquetFile(part, buffer_size=2**16, pre_buffer=False) as file:
             schema = file.schema_arrow
             check_version(part.name, int(schema.metadata[_VERSION_KEY]))
@@ -82,23 +101,42 @@ def locator(table: pa.Table, where: str) -> Locate:
     return lambda position: where.replace("{}", str(table["row"][position]), 1)
 
 
+def labels_in(table: pa.Table, output_spec: OutputSpec, where: str = "row {}") -> Array:
+    """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
+    return encode_labels(
+        *factorize(table["label"].to_pandas()),
+        output_spec.score_spec.classes,
+        allow_unknown=output_spec.unknown_labels == "wrong",
+        locate=locator(table, where),
+    )
+
+
+def without_labels(table: pa.Table, rows: Array) -> pa.Table:
+    return with_column(table, "label", pc.if_else(rows, None, table["label"]))
+
+
+def minutes_in(table: pa.Table) -> Array:
+    """Return the start of each row's minute, in milliseconds since 1970."""
+    return table["time"].to_numpy().astype("datetime64[m]").astype(np.int64) * MINUTE
+
+
+def with_ids_as_clusters(table: pa.Table) -> pa.Table:
+    """Make the rows of an id one cluster. A row without an id stands alone."""
+    ids, rows = text_keys(table["id"].to_pandas()), table["row"].to_numpy().astype(np.uint64)
+    return with_column(table, "cluster", np.where(ids == 0, mixed(rows), ids))
+
+
 def uncorrected_predictions(
     table: pa.Table, output_spec: OutputSpec, device: torch.device, where: str = "row {}"
 ) -> Predictions:
     def optional(name: str) -> Array | None:
         return table[name].to_numpy() if name in table.column_names else None
 
-    labels = encode_labels(
-        *factorize(table["label"].to_pandas()),
-        output_spec.score_spec.classes,
-        allow_unknown=output_spec.unknown_labels == "wrong",
-        locate=locator(table, where),
-    )
     sliced = [name for name in table.column_names if name.startswith(SLICE_PREFIX)]
     return Predictions(
         to_tensor(scores_in(table)).to(device),
         output_spec.score_spec,
-        labels,
+        labels_in(table, output_spec, where),
         optional("weight"),
         optional("cluster"),
         {name.removeprefix(SLICE_PREFIX): as_groups(table[name].to_pandas()) for name in sliced},
@@ -112,23 +150,16 @@ def check_records(path: Path, output_spec: OutputSpec, where: str) -> None:
         check_scores(scores, output_spec.score_spec.output, locator(table, where))
 
 
-def id_range(ids: Any) -> list[str]:
-    """The first and last id, shorter ones first, which lets late labels pass most batches by."""
-    ids = pa.array(ids, pa.large_string()).drop_null()
-    lengths = pc.utf8_length(ids)
-    ends = (pick(ids.filter(pc.equal(lengths, pick(lengths)))) for pick in (pc.min, pc.max))
-    return [end.as_py() for end in ends] if len(ids) else []
-
-
 @dataclass(frozen=True)
 class Records:
-    """A row source that reads a chunk at a time, so that memory stays flat."""
+    """Is a row source that reads a chunk at a time, so that memory stays flat."""
 
     path: Path
     output_spec: OutputSpec
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     where: str = "row {}"
-    run_id: str | None = None  # of the run that holds `path`, if it is not on this machine
+    clustered_by_id: bool = False
+    labels_until: int | None = None  # the labels of later rows are left out
 
     @property
     def score_spec(self) -> ScoreSpec:
@@ -143,11 +174,15 @@ class Records:
 
     @cached_property
     def _start(self) -> tuple[Predictions, bool]:
-        """The first chunk, and whether it is the only one."""
+        """Return the first chunk, and whether it is the only one."""
         chunks = self._chunks()
         return next(chunks), next(chunks, None) is None
 
     def _chunks(self) -> Iterator[Predictions]:
         for table in read_tables(self.path):
+            if self.clustered_by_id:
+                table = with_ids_as_clusters(table)
+            if self.labels_until is not None:
+                table = without_labels(table, minutes_in(table) > self.labels_until)
             predictions = uncorrected_predictions(table, self.output_spec, self.device, self.where)
             yield corrected(predictions, self.output_spec.correction)

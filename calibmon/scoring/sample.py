@@ -79,12 +79,12 @@ class ViewSample:
 
     view: View
     scores: Array
-    facts: pd.DataFrame  # each row's number, and its cluster if it has one
+    facts: pd.DataFrame  # each row's number, and any cluster and id
     keys: Array
 
     @classmethod
     def of(cls, view: View, batch: Chunk, scores: Array, keys: Array) -> "ViewSample":
-        return cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
+        return cls(view, scores, batch.facts.filter(["row", "cluster", "id"]), keys)._trimmed()
 
     def __add__(self, other: "ViewSample") -> "ViewSample":
         return ViewSample(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,16 @@ from .views import view_of
 BASE_FOLDER = "base"
 CORRECTION_FILE = "correction.json"
 PROFILE_FILE = "profile.npz"
+_STORED_FIELDS = (
+    *("output", "classes", "positive", "epsilon", "normalised"),
+    *("method", "temperature", "biases"),
+)
 _OUTPUTS = ("original", "probabilities", "full")
 
 
 def write_correction(folder: Path, correction: Correction, score_keys: Sequence[str]) -> None:
-    stored = {"format_version": FORMAT_VERSION, "score_keys": score_keys} | asdict(correction)
+    stored = {"format_version": FORMAT_VERSION, "score_keys": score_keys}
+    stored |= {name: getattr(correction, name) for name in _STORED_FIELDS}
     (folder / CORRECTION_FILE).write_text(json.dumps(stored, indent=2), encoding="utf-8")
 
 

@@ -1,6 +1,6 @@
 """The format version that every stored file carries."""
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormat(ValueError):

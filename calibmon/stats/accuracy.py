@@ -22,6 +22,7 @@ from calibmon.stats.summary import Summary
 from calibmon.stats.totals import Totals
 
 _LEAST_ROWS = 100
+FEW_LABELS = f"the reference has fewer than {_LEAST_ROWS} labels that can be trusted"
 _MOST_FLAGGED = 0.5
 # An ordinary shift can double the flagged share. From there to four times it, doubt sets in.
 _DOUBT_RANGE = (2 * FLAG_LEVEL, 4 * FLAG_LEVEL)
@@ -78,7 +79,7 @@ def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimat
     is widened by the sampling error of the batch's outcomes and of the reference.
     """
     if model is None:
-        raise Undefined(f"the reference has fewer than {_LEAST_ROWS} labelled rows")
+        raise Undefined(FEW_LABELS)
     totals = source.total(partial(_totals, model))
     flagged, suspect = totals.mean("flagged"), totals.mean("suspect")
     if flagged > _MOST_FLAGGED:

@@ -23,6 +23,7 @@ Verdict = Literal[
     "bent",
     "backwards",
     "too few rows",
+    "waiting for labels",
 ]
 
 # A fault needs this much evidence, and this size in log-odds (or in the slope's logarithm).
@@ -47,12 +48,19 @@ class Diagnosis:
 
     @property
     def is_fault(self) -> bool:
-        return self.verdict not in ("calibrated", "too few rows")
+        return self.verdict not in ("calibrated", "too few rows", "waiting for labels")
 
     def __str__(self) -> str:
         causes = f" Possible causes: {self.causes}." if self.causes else ""
-        cure = f" Try: calibmon recalibrate --method {self.method}" if self.method else ""
-        return self.summary + causes + cure
+        return self.summary + causes
+
+
+WAITING = Diagnosis(
+    "waiting for labels",
+    "calibmon is waiting for labels: those that are in may favour one outcome, so they decide "
+    "nothing yet. If every label that will come is in after some days, set `label_delay`; if a "
+    "row's inputs or score alone decide whether it gets one, set `selective_labels`.",
+)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,64 @@
 """Rows -> a report."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from calibmon.errors import Undefined
 from calibmon.stats.accuracy import estimate_accuracy
+from calibmon.stats.gaps import Gaps, summarise_gaps
 from calibmon.stats.grouping import WHOLE, Group, summarise_groups
 from calibmon.stats.metrics import Metrics
 from calibmon.stats.predictions import RowSource
-from calibmon.stats.report import Options, ReferenceStats, Report
+from calibmon.stats.report import GapRule, Options, ReferenceStats, Report
 from calibmon.stats.slice_table import slice_table
 from calibmon.stats.summary import Summary
 
 
-def measure(source: RowSource, options: Options, reference: ReferenceStats | None = None) -> Report:
-    return measure_with_summaries(source, options, reference)[0]
+@dataclass(frozen=True)
+class Summaries:
+    """Holds what one or two passes over the rows found, for the whole and each slice's groups."""
+
+    by_group: dict[Group, Summary]
+    gap_rule: GapRule = "judge"
+    gaps: dict[Group, Gaps] = field(default_factory=dict)  # only where some rows lack a label
+    like_reference: dict[Group, Summary] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        source: RowSource,
+        bins: int,
+        gap_rule: GapRule = "judge",
+        by_group: dict[Group, Summary] | None = None,
+    ) -> "Summaries":
+        """Summarise `source`, unless `by_group` was gathered already while it was scored."""
+        by_group = by_group or source.total(partial(summarise_groups, bins))
+        is_partial = 0 < by_group[WHOLE].labelled_rows < by_group[WHOLE].rows
+        return cls(by_group, gap_rule, source.total(summarise_gaps) if is_partial else {})
 
 
-def measure_with_summaries(
-    source: RowSource, options: Options, reference: ReferenceStats | None = None
-) -> tuple[Report, dict[Group, Summary]]:
-    """The report, and the summaries of the whole and of each slice's groups."""
-    summaries = source.total(partial(summarise_groups, options.bins))
-    report = Metrics(summaries[WHOLE], source.score_spec, options, source).report(reference)
+def measure(
+    source: RowSource,
+    options: Options,
+    reference: ReferenceStats | None = None,
+    summaries: Summaries | None = None,
+) -> Report:
+    """Work out every metric and the verdict. `summaries` spares the first pass over `source`."""
+    found, spec = summaries or Summaries.of(source, options.bins), source.score_spec
+
+    def metrics_of(group: Group) -> Metrics:
+        rows = source if group == WHOLE else None
+        return Metrics(
+            found.by_group[group], spec, options, rows, found.gap_rule, found.gaps.get(group)
+        )
+
+    report = metrics_of(WHOLE).report(reference)
     if reference is not None:
         try:
             report.estimates["estimated_accuracy"] = estimate_accuracy(source, reference.accuracy)
         except Undefined as reason:
             report.undefined["estimated_accuracy"] = str(reason)
-    if len(summaries) > 1:
-        report = replace(report, slices=slice_table(summaries, source.score_spec, options))
-    return report, summaries
+    sliced = sorted(g for g, own in found.by_group.items() if g != WHOLE and own.confidence)
+    if not sliced:
+        return report
+    return replace(report, slices=slice_table(((g, metrics_of(g)) for g in sliced), options))

@@ -12,16 +12,19 @@ from calibmon.stats.calibration_test import Departure, bend_beyond, calibration_
 from calibmon.stats.cells import Cells
 from calibmon.stats.classwise import Classwise
 from calibmon.stats.curves import Curves
-from calibmon.stats.diagnosis import Diagnosis, Spread, diagnose
+from calibmon.stats.diagnosis import WAITING, Diagnosis, Spread, diagnose
 from calibmon.stats.estimate import Estimate
+from calibmon.stats.gaps import Gaps, GapTest
 from calibmon.stats.logistic import fit_line, fit_shift
 from calibmon.stats.predictions import RowSource, ScoreSpec
 from calibmon.stats.ranking import Ranked, binary_auroc
-from calibmon.stats.report import Options, ReferenceStats, Report
+from calibmon.stats.report import GapRule, Options, ReferenceStats, Report
 from calibmon.stats.summary import OutcomeSummary, Summary
 from calibmon.stats.temperature import binary_temperature, multiclass_temperature
 from calibmon.stats.totals import Totals
 
+NO_LABELS = "no row has a label"
+NONE_FLAGGED = "no row is flagged"
 _NEED_LABELS = (
     *("ece", "ece_top_label", "ece_classwise", "ece_equal_mass", "ece_smooth", "mce"),
     *("ece_noise_floor", "calibration_p_value", "slope", "intercept", "intercept_in_the_large"),
@@ -30,7 +33,7 @@ _NEED_LABELS = (
 
 
 class Metrics:
-    """Every metric of a summary. `report` adds the verdict and the curves.
+    """Works out every metric of a summary. `report` adds the verdict and the curves.
 
     A multiclass model's temperature and the interval of its AUROC need the rows of `source`.
     """
@@ -41,6 +44,8 @@ class Metrics:
         score_spec: ScoreSpec,
         options: Options,
         source: RowSource | None = None,
+        gap_rule: GapRule = "trust",
+        gaps: Gaps | None = None,
     ) -> None:
         self._summary, self._score_spec, self._options, self._source = (
             summary,
@@ -62,7 +67,7 @@ class Metrics:
             self._novelty(summary.novelty.totals)
         if summary.outcomes is None:
             names = (*_NEED_LABELS, "observed_rate") if score_spec.binary else _NEED_LABELS
-            self.undefined = dict.fromkeys(names, "no row has a label")
+            self.undefined = dict.fromkeys(names, NO_LABELS)
             return
         self._cells = cells = Cells(summary.outcomes.histogram)
         ranked = Ranked.of(cells)
@@ -72,6 +77,10 @@ class Metrics:
         self._tests(summary.outcomes, cells)
         self._by_class(summary.outcomes, cells, ranked)
         self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, score_spec)
+        if gaps is not None and summary.labelled_rows < summary.rows:
+            found = self.diagnoser(self.estimates["calibration_p_value"].value)
+            if _must_wait(gap_rule, gaps, cells, found.is_fault):
+                self.diagnoser = lambda _: WAITING
 
     def report(self, reference: ReferenceStats | None = None) -> Report:
         outcomes, cells, seen = self._summary.outcomes, self._cells, self._summary.confidence
@@ -130,7 +139,7 @@ class Metrics:
         if flagged := totals.mean("flagged"):
             self.estimates["ood_confidence"] = Estimate(totals.mean("flagged_confidence") / flagged)
         else:
-            self.undefined["ood_confidence"] = "no row is flagged"
+            self.undefined["ood_confidence"] = NONE_FLAGGED
 
     def _means(self, outcomes: OutcomeSummary) -> None:
         totals, binary = outcomes.totals, self._score_spec.binary
@@ -200,3 +209,10 @@ class Metrics:
             self.estimates["auroc"] = classwise.macro_auroc(
                 self._source if self._options.resamples else None
             )
+
+
+def _must_wait(rule: GapRule, gaps: Gaps, cells: Cells, has_fault: bool) -> bool:
+    if rule == "judge":
+        return not GapTest(gaps, cells).supports_a_verdict(has_fault)
+    # Whatever the user vouches for, labels of one outcome show only which arrive first.
+    return rule == "wait" or not cells.by_outcome.any(0).all()

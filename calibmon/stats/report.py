@@ -1,6 +1,7 @@
 """What a measurement found."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import pandas as pd
 from scipy.special import expit, logit
@@ -15,6 +16,10 @@ from calibmon.stats.diagnosis import Diagnosis
 from calibmon.stats.drift import Confidence
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.predictions import ScoreSpec
+
+# What missing labels mean: nothing is known of them, the user vouches that they hide no outcome,
+# or the rows are too young for their labels to be in.
+GapRule = Literal["judge", "trust", "wait"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float
 
 @dataclass(frozen=True)
 class ReferenceStats:
-    """What later batches are compared with."""
+    """Holds the reference's figures that a batch's report is set beside."""
 
     confidence: Confidence
     metrics: dict[str, float]

@@ -1,30 +1,26 @@
 """The same metrics for each group of rows."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
 from calibmon.stats.arrays import Array
-from calibmon.stats.grouping import WHOLE, Group
+from calibmon.stats.grouping import Group
 from calibmon.stats.metrics import Metrics
-from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.report import Options, flatten
-from calibmon.stats.summary import Summary
 
 
-def slice_table(
-    summaries: dict[Group, Summary], score_spec: ScoreSpec, options: Options
-) -> pd.DataFrame:
-    """A row per group, worst first.
+def slice_table(groups: Iterable[tuple[Group, Metrics]], options: Options) -> pd.DataFrame:
+    """Return a row per group, worst first.
 
     Among many groups some look bad by chance, so verdicts rest on Holm-adjusted p-values, and
     the order on the least ECE that each group's interval admits.
     """
     rows, verdicts = [], []
-    for (column, value), summary in sorted(summaries.items()):
-        if (column, value) != WHOLE and summary.confidence is not None:
-            measurement = Metrics(summary, score_spec, options)
-            rows.append({"slice": column, "value": value} | flatten(measurement.estimates, options))
-            verdicts.append(measurement.diagnoser)
+    for (column, value), metrics in groups:
+        rows.append({"slice": column, "value": value} | flatten(metrics.estimates, options))
+        verdicts.append(metrics.diagnoser)
     table = pd.DataFrame(rows)
     if "calibration_p_value" not in table:
         return table.sort_values("mean_confidence", kind="stable", ignore_index=True)

@@ -2,6 +2,7 @@
 
 import errno
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,6 +44,24 @@ def failures_explained() -> Iterator[None]:
         if explained is None:
             raise
         raise explained from None
+
+
+class Gone(CalibmonError):
+    """A stored file has been deleted for good."""
+
+
+@contextmanager
+def gone_explained(name: str) -> Iterator[None]:
+    """Say which batch's rows are missing, and how to go on without them."""
+    try:
+        yield
+    except MlflowException as error:
+        if not is_missing(error):
+            raise
+        raise Gone(
+            f"The stored rows of {name} have been deleted. To go on without that batch: calibmon "
+            f"withdraw {shlex.quote(name)}"
+        ) from None
 
 
 def explain_failure(error: Exception) -> CalibmonError | None:

@@ -1,156 +1,65 @@
-"""The JSON that a monitor stores. docs/architecture.md describes each file."""
+"""A monitor's files, to and from their live types. docs/architecture.md lists them."""
 
+import gzip
 import json
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
-from calibmon.alarms.rules import Alarm, AlarmRules, AlarmState, Evidence
-from calibmon.inputs.columns import Column
-from calibmon.scoring.output_spec import OutputSpec
+from calibmon.alarms.rules import AlarmState
 from calibmon.serving.versions import FORMAT_VERSION, check_version
-from calibmon.stats.report import ReferenceStats
+from calibmon.state.baseline import Baseline
+from calibmon.state.batch import BatchDetails
+from calibmon.state.events import Event, PageOfBatches
+from calibmon.store import migrations, schema
 
 BASELINE_FILE = "data/baseline.json"
+DETAILS_FILE = "data/details.json"
 EVENT_FILE = "data/event.json"
+HASHES_FILE = "data/hashes.npy"
+HELD_OUT_FILE = "data/held_out.parquet"
 PROFILE_FILE = "data/profile.npz"
 ROWS_FILE = "data/rows.parquet"
 SAMPLE_FILE = "data/sample.parquet"
-HELD_OUT_FILE = "data/held_out.parquet"
 
-Stored = TypeVar("Stored")
-EventKind = Literal["reference", "batch", "labels", "promotion", "rollback"]
+Live = TypeVar("Live")
 
-
-@dataclass(frozen=True)
-class ModelRef:
-    uri: str
-    name: str | None = None
-    version: str | None = None
-    model_id: str | None = None
-    logged_name: str | None = None
-    uuid: str | None = None
-    family: str | None = None  # the uuid of the model inside any correction
-
-    def __str__(self) -> str:
-        return (
-            f"models:/{self.name}/{self.version}" if self.name else self.uri or "an unlogged model"
-        )
+SCHEMAS: dict[type, type[schema.Stored]] = {
+    AlarmState: schema.CheckpointFile,
+    Baseline: schema.BaselineFile,
+    BatchDetails: schema.DetailsFile,
+    Event: schema.EventFile,
+    PageOfBatches: schema.PageFile,
+}
 
 
-@dataclass(frozen=True)
-class Promotion:
-    alias: str
-    version_before: str | None  # where the alias pointed
+def encode(value: Any, path: str) -> bytes:
+    """Return the content of the file at `path`, whose ending says whether it is compressed."""
+    stored = SCHEMAS[type(value)].model_validate(value)
+    content = to_json({"format_version": FORMAT_VERSION} | dict(stored), by_alias=False)
+    return gzip.compress(content, 1, mtime=0) if path.endswith(".gz") else content
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """A model version, and all that its batches are compared with."""
-
-    model: ModelRef | None  # None where the scores are saved with the rows
-    settings: dict[str, Any]
-    columns: tuple[Column, ...]
-    output_spec: OutputSpec
-    reference: ReferenceStats
-    rules: AlarmRules
-    data_name: str
-    has_profile: bool
-    promotion: Promotion | None = None
+def read(path: Path, kind: type[Live]) -> Live:
+    content = path.read_bytes()
+    fields = from_json(gzip.decompress(content) if path.suffix == ".gz" else content)
+    check_version(path.name, version := fields.pop("format_version"))
+    return from_stored(migrations.migrated(fields, SCHEMAS[kind], version), kind)
 
 
-@dataclass(frozen=True)
-class Result:
-    batch: str
-    run_id: str
-    metrics: dict[str, int | float]
-    undefined: dict[str, str]
-    alarms: tuple[Alarm, ...]
-    text: str  # for the terminal
-
-    @property
-    def status(self) -> str:
-        return "alarm" if self.alarms else "ok"
+def read_as_written(path: Path) -> dict[str, Any]:
+    """Return a file's fields unmigrated, for an upgrade that spans many files."""
+    return json.loads(path.read_bytes())
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A batch as an event left it. The newest entry for a batch is the one that holds."""
-
-    result: Result
-    position: int
-    revision: int
-    baseline: str  # run ids, like the next
-    rows_run: str
-    rows_path: str
-    watched: int  # milliseconds since 1970
-    evidence: Evidence
-    standing_before: AlarmState
-    verdict: str
-    provenance: dict[str, str]
-    ood_rows: list[dict[str, Any]]
-    notes: list[str]
-
-
-@dataclass(frozen=True)
-class Brief:
-    """One of the latest batches, for the monitor's status."""
-
-    name: str
-    run_id: str
-    position: int
-    watched: int
-    status: str
-    verdict: str
-    metrics: dict[str, int | float]
-
-
-@dataclass(frozen=True)
-class State:
-    baselines: tuple[str, ...] = ()  # the last is in use; a rollback returns to the one before
-    standings: dict[str, AlarmState] = field(default_factory=dict)  # by baseline
-    batches: int = 0
-    pending_rows: int = 0
-    recent: tuple[Brief, ...] = ()
-    incidents: dict[str, str] = field(default_factory=dict)  # kind -> the event that opened it
-
-    @property
-    def standing(self) -> AlarmState:
-        return (
-            self.standings.get(self.baselines[-1], AlarmState()) if self.baselines else AlarmState()
-        )
-
-
-@dataclass(frozen=True)
-class Event:
-    run_id: str
-    kind: EventKind
-    key: str
-    previous: str  # the event before; the first names the monitor's own run
-    time: int
-    state: State  # after the event
-    entries: tuple[Entry, ...] = ()
-    result: Result | None = None  # of a reference
+def from_stored(fields: dict[str, Any], kind: type[Live]) -> Live:
+    stored = SCHEMAS[kind].model_validate(fields)
+    return _adapter(kind).validate_python(stored.model_dump(by_alias=True))  # type: ignore[arg-type]
 
 
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    kind: Any = type(value)
-    fields = _adapter(kind).dump_python(value, warnings=False)
-    path.write_text(
-        json.dumps({"format_version": FORMAT_VERSION} | fields, allow_nan=False), encoding="utf-8"
-    )
-
-
-def read_json(path: Path, kind: type[Stored]) -> Stored:
-    fields = json.loads(path.read_bytes())
-    check_version(path.name, fields.pop("format_version"))
-    return _adapter(kind).validate_python(fields)  # type: ignore[arg-type]

@@ -6,6 +6,9 @@ committed counts for nothing. A committed run is marked finished once it has bee
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Run as RunInfo
@@ -13,9 +16,11 @@ from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 
 from calibmon.errors import CalibmonError, nearest
-from calibmon.scratch import scratch
+from calibmon.state.batch import FileRef
+from calibmon.state.events import Event, EventKind
+from calibmon.store import formats
 from calibmon.store.failures import is_missing
-from calibmon.store.formats import EVENT_FILE, Event, EventKind, read_json
+from calibmon.store.files import MonitorFiles
 from calibmon.store.runs import Run, experiment_id
 from calibmon.store.tracking import machine_lock
 
@@ -27,26 +32,28 @@ _HEAD, _NEXT = "calibmon.head", "calibmon.next"
 class Ledger:
     def __init__(self, name: str, root: Run) -> None:
         self.name, self.root = name, root
-        self._client = root.client
+        self._client, self.files = root.client, MonitorFiles(root)
         self._last: Event | None = None
 
     @classmethod
     def open(cls, client: MlflowClient, name: str) -> "Ledger":
-        experiment = client.get_experiment_by_name(_EXPERIMENT_PREFIX + name)
-        root = experiment and _find_root(client, experiment_id(client, experiment.name))
-        if not root:
-            found = client.search_experiments(filter_string=f"name LIKE '{_EXPERIMENT_PREFIX}%'")
-            names = [each.name.removeprefix(_EXPERIMENT_PREFIX) for each in found]
+        if (ledger := cls.find(client, name)) is None:
             raise CalibmonError(
                 f"There is no monitor {name!r} in this tracking "
-                f"store.{nearest(name, set(names) - {name})} "
+                f"store.{nearest(name, set(monitor_names(client)) - {name})} "
                 "Check MLFLOW_TRACKING_URI, or make it with calibmon init."
             )
-        return cls(name, root)
+        return ledger
+
+    @classmethod
+    def find(cls, client: MlflowClient, name: str) -> "Ledger | None":
+        experiment = client.get_experiment_by_name(_EXPERIMENT_PREFIX + name)
+        root = experiment and _find_root(client, experiment_id(client, experiment.name))
+        return cls(name, root) if root else None
 
     @classmethod
     def create(cls, client: MlflowClient, name: str) -> "Ledger":
-        """Or open it, if it is there."""
+        """Make a monitor's experiment and run, or open them if they are there."""
         experiment = experiment_id(client, _EXPERIMENT_PREFIX + name)
         with machine_lock("new monitor"):
             if _find_root(client, experiment) is None:
@@ -56,7 +63,7 @@ class Ledger:
         return ledger
 
     def head(self) -> tuple[Event | None, bool]:
-        """The last event, and whether it has been published."""
+        """Return the last event, and whether it has been published."""
         try:
             run = self._client.get_run(self._last.run_id if self._last else self.root.id)
             if self._last is None and _HEAD in run.data.tags:
@@ -76,19 +83,26 @@ class Ledger:
         return self._last, run.info.status == "FINISHED"
 
     def read(self, run_id: str) -> Event:
-        with scratch() as folder:
-            try:
-                return read_json(self.root.sibling(run_id).download(EVENT_FILE, folder), Event)
-            except MlflowException as error:
-                if not is_missing(error):
-                    raise
-                raise self._broken() from None
+        with self._event_file(run_id) as path:
+            return formats.read(path, Event)
 
-    def backwards(self, event: Event) -> Iterator[Event]:
-        yield event
-        while event.previous != self.root.id:
-            event = self.read(event.previous)
-            yield event
+    def as_written(self, head: Event) -> Iterator[dict[str, Any]]:
+        """Give the unmigrated fields of every event, newest first."""
+        run_id = head.run_id
+        while run_id != self.root.id:
+            with self._event_file(run_id) as path:
+                yield (fields := formats.read_as_written(path))
+            run_id = fields["previous"]
+
+    @contextmanager
+    def _event_file(self, run_id: str) -> Iterator[Path]:
+        try:
+            with self.files.fetched(FileRef(run_id, formats.EVENT_FILE)) as path:
+                yield path
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+            raise self._broken() from None
 
     def begin(self, kind: str, name: str, key: str = "") -> Run:
         tags = {
@@ -100,34 +114,37 @@ class Ledger:
         return Run.start(self._client, self.root.experiment_id, name, tags)
 
     def commit(self, event: Event) -> bool:
-        """False if another event took its place; its files must be in its run by now."""
+        """Commit an event whose files are in its run, and tell whether it was the first to try."""
         committed = self.root.sibling(event.previous).claim(_NEXT, event.run_id)
         if committed:
             self._last = event
         return committed
 
     def mark_published(self, event: Event) -> None:
-        """Also clears away attempts at the same event that died or lost."""
+        """Finish an event's run, and clear away attempts at the same event that died or lost."""
         for rival in self.search(event.kind, event.key, "RUNNING", ViewType.ACTIVE_ONLY):
             if rival.info.run_id != event.run_id:
-                self.discard(rival.info.run_id)
+                self.root.sibling(rival.info.run_id).delete()
         self.root.log_facts({}, {_HEAD: event.run_id})
         self.root.sibling(event.run_id).finish()
 
-    def discard(self, run_id: str) -> None:
-        self._client.delete_run(run_id)
-
-    def is_discarded(self, run_id: str) -> bool:
-        return self._client.get_run(run_id).info.lifecycle_stage != "active"
+    @contextmanager
+    def unless_overtaken(self, run: Run) -> Iterator[None]:
+        """Swallow failed writes to a run that the winner of a race for the same event cleared."""
+        try:
+            yield
+        except MlflowException:
+            if not run.is_deleted():
+                raise
 
     def published(self, kind: EventKind, key: str) -> str | None:
-        """The run of such an event. Call `head` first, and publish that."""
+        """Return the run of such an event. Call `head` first, and publish that."""
         return next((run.info.run_id for run in self.search(kind, key)), None)
 
     def search(
         self, kind: str, key: str | None = None, status: str = "FINISHED", view: int = ViewType.ALL
     ) -> Iterator[RunInfo]:
-        """Oldest first. Kinds and keys are calibmon's words and digests, never a user's text."""
+        """Give runs, oldest first. Kinds and keys are calibmon's own, never a user's text."""
         condition = f"tags.`{KIND}` = '{kind}' AND attributes.status = '{status}'"
         condition += "" if key is None else f" AND tags.`{KEY}` = '{key}'"
         token = None
@@ -149,6 +166,18 @@ class Ledger:
             f"A run of the monitor {self.name!r} is gone for good, or its artifacts are. Restore "
             "it from a backup, or start a monitor under another `name`."
         )
+
+
+def monitor_names(client: MlflowClient) -> list[str]:
+    """Return the name of every experiment that may hold a monitor."""
+    names, token = [], None
+    while True:
+        page = client.search_experiments(
+            filter_string=f"name LIKE '{_EXPERIMENT_PREFIX}%'", page_token=token
+        )
+        names += [each.name for each in page if each.name.startswith(_EXPERIMENT_PREFIX)]
+        if not (token := page.token):
+            return sorted(name.removeprefix(_EXPERIMENT_PREFIX) for name in names)
 
 
 def _find_root(client: MlflowClient, experiment: str) -> Run | None:

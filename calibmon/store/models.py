@@ -17,8 +17,8 @@ from calibmon.errors import CalibmonError
 from calibmon.serving.loading import load_pyfunc
 from calibmon.serving.mlflow_internals import implementation_of
 from calibmon.serving.model import BASE_FOLDER
+from calibmon.state.baseline import ModelRef
 from calibmon.store.failures import explain_failure, is_missing
-from calibmon.store.formats import ModelRef
 
 MARK = "calibmon"  # the key in the metadata of the models that calibmon saves
 

@@ -16,6 +16,7 @@ from calibmon import __version__
 from calibmon.errors import Refused
 from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.base import Flavour
+from calibmon.serving.mlflow_internals import implementation_of
 from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, write_correction
 from calibmon.serving.novelty import Profile
 from calibmon.store.models import MARK, LoadedModel
@@ -65,6 +66,13 @@ def save_corrected(
             metadata=(original.metadata or {}) | {MARK: {"version": __version__}},
         )
     return folder / "model"
+
+
+def probabilities_of(saved: Path, features: Any, device: str) -> Any:
+    """Load a saved version back, and return its probabilities for these rows."""
+    loaded = mlflow.pyfunc.load_model(str(saved), True, model_config={"device": device})
+    # The signature is bypassed, since it may refuse gaps in integers that the model itself takes.
+    return implementation_of(loaded).predict(features, {"output": "probabilities"}).to_numpy()
 
 
 def _copy_base(model: LoadedModel, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Versions and aliases in the model registry."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from calibmon.errors import Refused
+from calibmon.state.baseline import ModelRef
 from calibmon.store.failures import is_missing
-from calibmon.store.formats import ModelRef
 from calibmon.store.runs import Run
 
 ALIAS = "calibrated"
@@ -20,6 +21,17 @@ METHOD_TAG = "calibmon.method"
 FAMILY_TAG = "calibmon.family"
 RUN_TAG = "calibmon.run_id"
 FOLDER_TAG = "calibmon.artifacts"
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    number: str
+    tags: dict[str, str]
+
+    @classmethod
+    def of(cls, found: ModelVersion | None) -> "Version | None":
+        return None if found is None else cls(found.name, str(found.version), found.tags)
 
 
 def name_for(client: MlflowClient, source: ModelRef, asked: str | None) -> str:
@@ -37,12 +49,23 @@ def name_for(client: MlflowClient, source: ModelRef, asked: str | None) -> str:
     )
 
 
-def version_at(client: MlflowClient, name: str, alias: str) -> ModelVersion | None:
-    return _unless_missing(client.get_model_version_by_alias, name, alias)
+def version_at(client: MlflowClient, name: str, alias: str) -> Version | None:
+    return Version.of(_unless_missing(client.get_model_version_by_alias, name, alias))
 
 
-def has_version(client: MlflowClient, name: str, number: str) -> bool:
-    return number.isdigit() and _unless_missing(client.get_model_version, name, number) is not None
+def number_at(client: MlflowClient, name: str, alias: str) -> str | None:
+    found = version_at(client, name, alias)
+    return found.number if found else None
+
+
+def version_numbered(client: MlflowClient, name: str, number: str) -> Version | None:
+    if not number.isdigit():
+        return None
+    return Version.of(_unless_missing(client.get_model_version, name, number))
+
+
+def tag_version(client: MlflowClient, name: str, number: str, tag: str, value: str) -> None:
+    client.set_model_version_tag(name, number, tag, value)
 
 
 def _unless_missing(get: Callable[..., Any], *names: str) -> Any:

@@ -2,23 +2,27 @@
 
 import json
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, LoggedModelInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.utils.uri import is_local_uri
 
 from calibmon.errors import CalibmonError
-from calibmon.store.tracking import run_link
+from calibmon.scratch import scratch
+from calibmon.store.tracking import connect, run_link
 
 PREFIX = "calibmon/"
 DESCRIPTION = "mlflow.note.content"
 _TABLES = "mlflow.loggedArtifacts"
-_EVALUATIONS = "calibmon.evaluations"
-_LONGEST_TAG = 8_000
+LONGEST_TAG = 8_000
 _LONGEST_PARAM = 6_000
+
+FileContents = dict[str, bytes | Path]  # by path among a run's artifacts
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,15 @@ class Run:
         return cls(client, experiment, run.info.run_id)
 
     @classmethod
-    def start_alone(cls, client: MlflowClient, name: str, kind: str) -> "Run":
-        """Outside any monitor: in MLflow's chosen experiment, else in one called calibmon."""
+    def open(cls, run_id: str) -> "Run":
+        """Open a run that exists, in the tracking store that MLflow is set to."""
+        client = MlflowClient()
+        return cls(client, client.get_run(run_id).info.experiment_id, run_id)
+
+    @classmethod
+    def start_alone(cls, name: str, kind: str) -> "Run":
+        """Start a run outside any monitor: in MLflow's chosen experiment, else in `calibmon`."""
+        client = connect()
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or experiment_id(
             client, os.environ.get("MLFLOW_EXPERIMENT_NAME") or "calibmon"
         )
@@ -82,7 +93,7 @@ class Run:
     def log_metrics(
         self, metrics: Mapping[str, float], timestamp: int, step: int = 0, links: Links = _NO_LINKS
     ) -> None:
-        """A repeat with the same timestamp adds nothing."""
+        """Log metrics. A repeat with the same timestamp adds nothing."""
         digest = links.data_digest and links.data_digest[:32]
         logged = [
             Metric(
@@ -99,6 +110,15 @@ class Run:
         ]
         self.client.log_batch(self.id, metrics=logged, synchronous=True)
 
+    def log_series(self, by_step: Mapping[int, Mapping[str, float]], timestamp: int) -> None:
+        points = [
+            Metric(PREFIX + name, float(value), timestamp, step)
+            for step, metrics in by_step.items()
+            for name, value in metrics.items()
+        ]
+        if points:
+            self.client.log_batch(self.id, metrics=points, synchronous=True)
+
     def log_inputs(self, links: Links) -> None:
         datasets = []
         if links.data_name and links.data_digest:
@@ -113,16 +133,48 @@ class Run:
         self.client.log_batch(
             self.id,
             params=[Param(PREFIX + name, value[:_LONGEST_PARAM]) for name, value in params.items()],
-            tags=[RunTag(name, value[:_LONGEST_TAG]) for name, value in tags.items()],
+            tags=[RunTag(name, value[:LONGEST_TAG]) for name, value in tags.items()],
             synchronous=True,
         )
 
     def upload(self, folder: Path, under: str | None = None) -> None:
         self.client.log_artifacts(self.id, str(folder), under)
 
-    def download(self, path: str, folder: Path) -> Path:
+    def log_files(self, files: FileContents, under: str = "") -> None:
+        with scratch() as folder:
+            write_files(folder, files)
+            self.upload(folder, under or None)
+
+    def download(self, path: str, folder: Path | None = None) -> Path:
+        """Copy an artifact to `folder`. Without one, a local store gives the artifact itself."""
+        if folder is None:
+            return Path(self.client.download_artifacts(self.id, path))
         folder.mkdir(parents=True, exist_ok=True)
         return Path(self.client.download_artifacts(self.id, path, str(folder)))
+
+    def has_local_artifacts(self) -> bool:
+        return is_local_uri(self.artifact_uri(), is_tracking_or_registry_uri=False)
+
+    def artifact_uri(self) -> str:
+        return self.client.get_run(self.id).info.artifact_uri
+
+    def params_and_tags(self) -> tuple[dict[str, str], dict[str, str]]:
+        data = self.client.get_run(self.id).data
+        return data.params, data.tags
+
+    def param(self, name: str) -> str:
+        return self.params_and_tags()[0][PREFIX + name]
+
+    def dataset_profiles(self, digest: str) -> list[str]:
+        inputs = self.client.get_run(self.id).inputs
+        logged = (each.dataset for each in (inputs.dataset_inputs if inputs else ()))
+        return [each.profile or "" for each in logged if each.digest == digest]
+
+    def is_deleted(self) -> bool:
+        return self.client.get_run(self.id).info.lifecycle_stage != "active"
+
+    def delete(self) -> None:
+        self.client.delete_run(self.id)
 
     def claim(self, key: str, value: str) -> bool:
         """True for the one caller whose value stands. A parameter can be set only once."""
@@ -139,40 +191,20 @@ class Run:
         self.client.set_terminated(self.id, status)
 
 
-def table_tag(folder: Path, under: str = "", earlier: str = "[]") -> dict[str, str]:
-    """What tells the UI, and `mlflow.load_table`, that the folder's tables are tables."""
-    paths = [
-        Path(under, file.relative_to(folder)).as_posix()
-        for file in sorted(folder.glob("**/tables/*.json"))
+def write_files(folder: Path, files: FileContents) -> None:
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            shutil.copyfile(content, path)
+
+
+def table_tag(paths: Iterable[str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Return the tag that tells the UI, and `mlflow.load_table`, which files are tables."""
+    tables = [
+        {"path": path, "type": "table"}
+        for path in sorted(paths)
+        if PurePosixPath(path).match("tables/*.json")
     ]
-    return {
-        _TABLES: json.dumps(
-            json.loads(earlier) + [{"path": path, "type": "table"} for path in paths]
-        )
-    }
-
-
-def foreign_folder(run: Run) -> str:
-    """The artifact folder for the next evaluation in a user's run."""
-    earlier = int(run.client.get_run(run.id).data.tags.get(_EVALUATIONS, 0))
-    return f"calibmon-{earlier + 1}" if earlier else "calibmon"
-
-
-def add_to_foreign_run(
-    run: Run,
-    folder: Path,
-    under: str,
-    params: Mapping[str, str],
-    description: str,
-    undefined: Mapping[str, str],
-) -> None:
-    """Log beside whatever the user's run already holds."""
-    run.upload(folder, under)
-    present, number = run.client.get_run(run.id).data.tags, under.partition("-")[2]
-    tags = {_EVALUATIONS: number or "1", "calibmon.undefined": json.dumps(undefined)}
-    tags |= table_tag(folder, under, present.get(_TABLES, "[]"))
-    earlier = present.get(DESCRIPTION, "")
-    if len(earlier) < _LONGEST_TAG / 2:
-        tags[DESCRIPTION] = f"{earlier}\n\n{description}".strip()
-    # A parameter cannot change, so a later evaluation in the same run numbers its own.
-    run.log_facts({f"{number}/{name}".lstrip("/"): value for name, value in params.items()}, tags)
+    return {_TABLES: json.dumps(json.loads(earlier.get(_TABLES, "[]")) + tables)}

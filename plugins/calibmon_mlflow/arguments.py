@@ -1,14 +1,13 @@
-"""An evaluation data set -> a frame and settings; the workflow's outcome -> MLflow's result."""
+"""An evaluation data set -> a frame and settings; the outcome -> MLflow's result."""
 
 import io
 import json
 import logging
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.models import EvaluationResult
 from mlflow.models.evaluation.artifacts import (
     ImageEvaluationArtifact,
@@ -19,10 +18,13 @@ from PIL import Image
 
 from calibmon.errors import CalibmonError
 from calibmon.inputs.formats import tensor_column
-from calibmon.scratch import scratch
+from calibmon.inputs.sources import Source
+from calibmon.monitor.lending import borrow_baseline
+from calibmon.pipeline.evaluate import evaluate
+from calibmon.settings import parse_settings
+from calibmon.store import models
 from calibmon.store.failures import failures_explained
 from calibmon.store.runs import PREFIX, Links, Run
-from calibmon.workflows.evaluate import evaluate
 from calibmon_mlflow.mlflow_internals import knows_spark
 
 _log = logging.getLogger("calibmon")
@@ -47,33 +49,32 @@ def run_evaluation(
     frame, given = _frame_and_settings(model, dataset, config, labelled)
     if predictions is not None:
         given.setdefault("scores", predictions)
-    client = MlflowClient()
-    found = client.get_run(run_id)
-    _tell_of_cut_spark_data(found, dataset, len(frame))
     # With a model id, MLflow logs the returned metrics itself; without one, nobody else does.
     links = None if model_id else Links(None, dataset.name, dataset.digest)
-    run = Run(client, found.info.experiment_id, run_id)
-    with failures_explained(), scratch() as folder:
-        outcome = evaluate(run, model, frame, given, links, dataset.name, folder)
-        artifacts = _artifacts(folder, f"{found.info.artifact_uri}/{outcome.folder}")
+    settings, against = parse_settings(given), None
+    with failures_explained():
+        run = Run.open(run_id)
+        _tell_of_cut_spark_data(run, dataset, len(frame))
+        loaded = None if model is None else models.adopt(run.client, model)
+        if settings.monitor is not None:
+            settings, against = borrow_baseline(given, loaded.ref if loaded else None, frame)
+        outcome = evaluate(run, loaded, Source(frame, dataset.name), settings, against, links)
+        artifacts = _artifacts(outcome.shown, f"{run.artifact_uri()}/{outcome.folder}")
     if outcome.refusal is not None:
         _log.warning("calibmon registered nothing. %s", outcome.refusal)
     metrics = {PREFIX + name: value for name, value in outcome.metrics.items()}
     return EvaluationResult(metrics, artifacts, run_id)
 
 
-def _artifacts(folder: Path, uri: str) -> dict[str, Any]:
+def _artifacts(files: dict[str, bytes], uri: str) -> dict[str, Any]:
     # MLflow saves a result's artifacts side by side, so of two with one name the upper is kept.
-    by_name = {
-        file.name: file for file in sorted(folder.rglob("*"), key=lambda file: -len(file.parts))
-    }
+    deepest_first = sorted(map(PurePosixPath, files), key=lambda path: -len(path.parts))
     artifacts = {}
-    for file in by_name.values():
-        if file.suffix in _ARTIFACTS:
-            kind, read = _ARTIFACTS[file.suffix]
-            path = file.relative_to(folder)
-            artifacts[PREFIX + path.with_suffix("").as_posix()] = kind(
-                f"{uri}/{path.as_posix()}", read(file.read_bytes())
+    for path in {each.name: each for each in deepest_first}.values():
+        if path.suffix in _ARTIFACTS:
+            kind, read = _ARTIFACTS[path.suffix]
+            artifacts[f"{PREFIX}{path.with_suffix('')}"] = kind(
+                f"{uri}/{path}", read(files[str(path)])
             )
     return artifacts
 
@@ -116,19 +117,13 @@ def _frame_and_settings(
     return frame, given
 
 
-def _tell_of_cut_spark_data(run: Any, dataset: Any, rows: int) -> None:
-    """MLflow keeps the first rows of a Spark DataFrame, which need not be like the rest."""
-    if rows == dataset.SPARK_DATAFRAME_LIMIT and knows_spark(dataset):
-        logged = [
-            each.dataset
-            for each in run.inputs.dataset_inputs
-            if each.dataset.digest == dataset.digest
-        ]
-        if any("approx_count" in (each.profile or "") for each in logged):
-            message = (
-                f"mlflow.evaluate keeps only the first {rows:,} rows of a Spark DataFrame, so "
-                "these numbers describe those rows alone. calibmon.spark.watch(frame, ...) "
-                "measures every row."
-            )
-            _log.warning(message)
-            MlflowClient().set_tag(run.info.run_id, "calibmon.truncated", message)
+def _tell_of_cut_spark_data(run: Run, dataset: Any, rows: int) -> None:
+    """Warn that MLflow keeps the first rows of a Spark DataFrame, which may be unlike the rest."""
+    may_be_cut = rows == dataset.SPARK_DATAFRAME_LIMIT and knows_spark(dataset)
+    if may_be_cut and any("approx_count" in each for each in run.dataset_profiles(dataset.digest)):
+        message = (
+            f"mlflow.evaluate keeps only the first {rows:,} rows of a Spark DataFrame, so these "
+            "numbers describe those rows alone. calibmon.spark.watch(frame, ...) measures all."
+        )
+        _log.warning(message)
+        run.log_facts({}, {"calibmon.truncated": message})

@@ -1,4 +1,4 @@
-"""MLflow's arguments -> calibmon's workflow.
+"""MLflow's arguments -> calibmon's pipeline.
 
 MLflow imports this for every evaluation in the environment, so it imports nothing heavy up front.
 """
@@ -6,7 +6,6 @@ MLflow imports this for every evaluation in the environment, so it imports nothi
 import logging
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 
 from calibmon.credentials import without_credentials
@@ -60,7 +59,9 @@ class CalibrationEvaluator(ModelEvaluator):
             )
             reason = without_credentials(reason)
             _log.warning("calibmon measured nothing. %s", reason)
-            MlflowClient().set_tag(run_id, "calibmon.skipped", reason[:4000])
+            from calibmon.store.runs import Run
+
+            Run.open(run_id).log_facts({}, {"calibmon.skipped": reason[:4000]})
             return EvaluationResult({}, {}, run_id)
 
 

@@ -66,10 +66,19 @@ def test_spark(spark, client, logged, tmp_path):
     )
     assert cli("recalibrate --monitor spark").one["before"]["rows"] == 17_000
 
+    loans(500, seed=4).to_parquet("big.parquet/part-10.parquet")
+    rows[:70].to_parquet("big.parquet/part-11.parquet")
+    here, there = (
+        cli(f"watch --batch big.parquet --monitor {each}").one
+        for each in ("here", f"spark --spark '{MASTER}'")
+    )
+    assert (there["metrics"]["rows"], there["known_rows"]) == (500, 30_070)
+    assert points(there["metrics"]) == approx(points(here["metrics"]), abs=1e-9)
+
     frame = spark.read.parquet(str(tmp_path / "big.parquet"))
     with pytest.raises(CalibmonError, match=r"no column 'age'"):
         calibmon.spark.watch(frame.drop("age"), "spark")
-    assert len(runs_of(client, "spark", "rows")) == 2
+    assert len(runs_of(client, "spark", "rows")) == 3
     mlflow.models.evaluate(
         "models:/loans/1", frame, targets="outcome", model_type="classifier", evaluators="calibmon"
     )
@@ -100,10 +109,10 @@ def test_spark(spark, client, logged, tmp_path):
     three_classes(pd.read_csv("reference.csv")).to_csv("reference.csv", index=False)
     twin_monitors("--model models:/three/1 --replace")
     three_classes(rows).to_parquet("three.parquet")
-    here = cli("watch --batch three.parquet --monitor here").one
+    here = cli("watch --batch three.parquet --monitor here --again").one
     loads.unlink()
     frame = spark.read.parquet(str(tmp_path / "three.parquet"))
-    there = calibmon.spark.watch(frame.repartition(12), "spark")
+    there = calibmon.spark.watch(frame.repartition(12), "spark", again=True)
     assert "temperature" in there.metrics
     assert points(there.metrics) == approx(points(here["metrics"]), abs=1e-9)
     workers = loads.read_text().split()

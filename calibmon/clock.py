@@ -1,0 +1,22 @@
+"""Times, which a monitor keeps as milliseconds since 1970 in UTC."""
+
+import time
+
+import pandas as pd
+
+from calibmon.errors import CalibmonError
+
+MINUTE = 60_000
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+
+
+def now() -> int:
+    return int(time.time() * 1000)
+
+
+def parse_since(text: str) -> int:
+    date = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+    if pd.isna(date):
+        raise CalibmonError(f"`since` cannot be {text!r}. Write a date such as 2025-03-31.")
+    return int(date.timestamp() * 1000)

@@ -1,0 +1,128 @@
+"""The batches that one event adds or changes: each is measured, and then all are committed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from cachetools import LRUCache
+
+from calibmon.clock import now
+from calibmon.monitor.announcing import DESCRIPTION_FILE, STAGED
+from calibmon.monitor.drafts import Draft
+from calibmon.monitor.open_monitor import OpenMonitor
+from calibmon.monitor.replay import with_batches
+from calibmon.pipeline.measuring import Measured, measure_rows
+from calibmon.pipeline.publishing import batch_publication, evidently_files, publish
+from calibmon.pipeline.scoring import StoredRows
+from calibmon.reports.document import Document
+from calibmon.reports.wording import outcome_of
+from calibmon.scoring.records import Records
+from calibmon.scoring.row_times import RowTimes
+from calibmon.scoring.sample import Sample
+from calibmon.state.batch import Batch, BatchDetails, LabelTerms
+from calibmon.state.events import State
+from calibmon.store.formats import ROWS_FILE
+from calibmon.store.runs import write_files
+
+# A report holds some of its rows, so an event that changes many batches measures them twice.
+_KEPT_REPORTS = 16
+# A parameter can never change, and these do as labels or a period's rows come in.
+_CHANGING = {"rows", "positives"}
+_CHANGING_IN_A_PERIOD = _CHANGING | {"data_digest", "resampling_unit"}
+
+
+@dataclass(frozen=True)
+class _Change:
+    batch: Batch
+    sample: Sample | None  # of the rows that it has gained
+
+
+class Changes:
+    def __init__(self, monitor: OpenMonitor, draft: Draft) -> None:
+        self._monitor, self._draft = monitor, draft
+        self._changes: dict[int, _Change] = {}
+        self._measured: LRUCache[int, Measured] = LRUCache(_KEPT_REPORTS)
+        self.documents: dict[int, Document] = {}
+
+    def folder_of(self, run_id: str) -> str:
+        """Return where a batch's new files go. An earlier batch's are copied to its run later."""
+        return "" if run_id == self._draft.run.id else f"{STAGED}/{run_id}/"
+
+    def revised(self, batch: Batch, terms: LabelTerms, records: Path | None = None) -> Batch:
+        """Return an earlier batch's next revision, which is still to be measured."""
+        path, file = self.folder_of(batch.run_id) + ROWS_FILE, batch.records
+        if records is not None:
+            file = self._draft.files.add_copy(path, records)
+        return replace(batch, revision=batch.revision + 1, terms=terms, records=file)
+
+    def measure(
+        self, batch: Batch, rows: StoredRows | None = None, sample: Sample | None = None
+    ) -> None:
+        """Measure a batch by its new files and terms, or on `rows` if those are at hand."""
+        measured = self._measured[batch.position] = self._measure(batch, rows)
+        metrics = measured.report.metrics
+        times = measured.times or RowTimes.at(
+            batch.watched, int(metrics["rows"]), int(metrics["rows"] - metrics["labelled_rows"])
+        )
+        batch = replace(
+            batch,
+            outcome=outcome_of(measured.report),
+            evidence=measured.evidence,
+            unlabelled_rows=times.unlabelled,
+            first_gap=times.first_gap_after(None),
+            unsettled_since=times.first_gap_after(batch.terms.settled_until),
+        )
+        self._changes[batch.position] = _Change(batch, sample)
+
+    def replay(self, state: State) -> tuple[State, list[int]]:
+        """Return the monitor's next state, and the batches whose kinds of alarm change with it."""
+        batches = [change.batch for change in self._changes.values()]
+        return with_batches(state, batches, self._draft.files)
+
+    def commit(self, state: State, restated: list[int]) -> None:
+        """Write each batch's report, with the alarms that it has in `state`, and commit that."""
+        timeline = self._monitor.timeline(state)
+        for position, change in self._changes.items():
+            self._write_report(timeline.batch(position), change.sample)
+        self._draft.commit(state, list(self._changes), restated)
+
+    def _measure(self, batch: Batch, rows: StoredRows | None) -> Measured:
+        files, baseline = self._monitor.files, self._monitor.baseline(batch.baseline)
+        measure = partial(
+            measure_rows,
+            options=files.read(batch.details, BatchDetails).options,
+            terms=batch.terms,
+            watched=batch.watched,
+            baseline=baseline,
+            fetch_reference=partial(files.reference_records, batch.baseline),
+        )
+        if rows is not None:
+            return measure(rows)
+        with files.fetched(batch.records) as path:
+            return measure(StoredRows.of(Records(path, baseline.output_spec)))
+
+    def _write_report(self, batch: Batch, sample: Sample | None) -> None:
+        monitor, draft = self._monitor, self._draft
+        baseline, settings = monitor.baseline(batch.baseline), monitor.settings(batch.baseline)
+        measured = self._measured.get(batch.position) or self._measure(batch, None)
+        details = monitor.files.read(batch.details, BatchDetails)
+        publication, self.documents[batch.position] = batch_publication(
+            measured.batch_report(batch.name, details, baseline),
+            batch.alarms,
+            baseline.model,
+            settings.plots,
+            draft.run.sibling(batch.run_id),
+        )
+        if sample is not None:
+            against = monitor.loaded_baseline(batch.baseline)
+            publication = publication.with_files(
+                evidently_files(sample, against, batch.alarms, settings)
+            )
+        if folder := self.folder_of(batch.run_id):
+            staged = publication.with_files({DESCRIPTION_FILE: publication.description.encode()})
+            write_files(draft.files.folder / folder, staged.files)
+            return
+        changing = _CHANGING_IN_A_PERIOD if settings.every else _CHANGING
+        params = {name: value for name, value in publication.params.items() if name not in changing}
+        tags = {**publication.tags, "calibmon.position": str(batch.position)}
+        publish(draft.run, replace(publication, params=params, tags=tags), now())

@@ -1,0 +1,165 @@
+"""Making a monitor: its reference is measured, and becomes the first baseline."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from calibmon.clock import now
+from calibmon.errors import CalibmonError
+from calibmon.inputs.sources import Source
+from calibmon.monitor.drafts import Draft
+from calibmon.monitor.history import reference_result
+from calibmon.monitor.known_rows import entries_for, hashes_to_keep
+from calibmon.monitor.open_monitor import OpenMonitor
+from calibmon.monitor.row_index import REFERENCE, with_entries
+from calibmon.pipeline.baselines import build_baseline
+from calibmon.pipeline.publishing import batch_publication, publish
+from calibmon.pipeline.scoring import ScoredRows, score, scorer_for
+from calibmon.reports.wording import BatchReport, outcome_of
+from calibmon.results import BatchResult
+from calibmon.scratch import scratch
+from calibmon.settings import FIELDS, PER_CALL, Settings, parse_settings
+from calibmon.state.baseline import LoadedBaseline, ModelRef
+from calibmon.state.events import State
+from calibmon.stats.diagnosis import WAITING
+from calibmon.store import models
+from calibmon.store.files import baseline_files
+from calibmon.store.formats import HASHES_FILE
+from calibmon.store.ledger import Ledger
+from calibmon.store.models import LoadedModel
+from calibmon.store.tracking import connect
+
+_NO_SCORES = "Give --model URI, or --scores COLUMN for scores saved with the rows."
+
+
+def create(given: Mapping[str, Any], replacing: bool) -> tuple[str, BatchResult]:
+    """Return the monitor's name and the reference's result. The same call twice changes nothing."""
+    name, model, settings = _settle(given, replacing)
+    source, ref = Source.of(settings.reference, "the reference"), model.ref if model else None
+    with scratch() as folder:
+        scorer, path = scorer_for(model, settings), folder / "rows.parquet"
+        rows = score(source, scorer, settings, path, builds_profile=True, hashes_rows=True)
+        loaded, batch = build_baseline(rows, ref, settings)
+        loaded = replace(loaded, baseline=replace(loaded.baseline, settings=_lasting(settings)))
+        batch = replace(batch, notes=batch.notes + _notes(name, loaded, batch))
+        files, outcome = baseline_files(loaded, folder), outcome_of(batch.report)
+        monitor = OpenMonitor(Ledger.create(connect(), name), {})
+        while True:
+            head = monitor.last_event() and monitor.head_for_writing()
+            if head is not None:
+                current = head.state.baseline_id if replacing else head.state.reference_id
+                if current == head.state.reference_id and _is_same(
+                    monitor, current, rows, ref, settings
+                ):
+                    return name, replace(reference_result(monitor, current), new=False)
+                if not replacing:
+                    raise CalibmonError(
+                        f"The monitor {name!r} exists, with another model, reference or settings. "
+                        "Choose another --name, or add --replace to start it afresh; its history "
+                        "is kept."
+                    )
+            with monitor.draft(
+                head, "reference", f"reference: {source.name}", source.digest
+            ) as draft:
+                publication, document = batch_publication(batch, (), ref, settings.plots, draft.run)
+                publish(draft.run, publication.with_files(files), now())
+                draft.commit(_afresh(head.state if head else State(), draft, rows), outcome=outcome)
+            if draft.event is not None:
+                return name, BatchResult.of(source.name, draft.run.id, outcome, (), document)
+
+
+def _settle(given: Mapping[str, Any], replacing: bool) -> tuple[str, LoadedModel | None, Settings]:
+    """Return the name, the model and the settings. A replacement keeps what is not given anew."""
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = parse_settings(given)
+    names_scores = bool(settings.model or settings.scores)
+    if not names_scores and not (replacing and (settings.name or settings.monitor)):
+        raise CalibmonError(_NO_SCORES)
+    if settings.reference is None:
+        raise CalibmonError("Give --reference FILE: rows that the model was not trained on.")
+    Source.of(settings.reference, "the reference")  # A mistyped path fails before a model loads.
+    client = connect()
+    model = models.load_given(client, settings.model)
+    name = (
+        settings.name or settings.monitor or (model and (model.ref.name or model.ref.logged_name))
+    )
+    if not name:
+        raise CalibmonError("Give the monitor a name with --name.")
+    ledger = Ledger.find(client, name) if replacing else None
+    if ledger is not None and (head := OpenMonitor(ledger, {}).last_event()) is not None:
+        old = ledger.files.baseline(head.state.baseline_id)
+        kept = dict(old.settings)
+        if not names_scores and old.model is not None:
+            model = models.load_same(client, old.model)
+        elif (model is None) != (old.model is None):  # These mean other things with a model.
+            kept |= {"scores": (), "features": ()}
+        settings = parse_settings(kept | given)
+    if model is None and not settings.scores:
+        raise CalibmonError(_NO_SCORES)
+    if settings.every is not None and settings.time is None:
+        raise CalibmonError("`every` needs a column of dates. Name it in `time`.")
+    return name, model, settings
+
+
+def _is_same(
+    monitor: OpenMonitor, run_id: str, rows: ScoredRows, model: ModelRef | None, settings: Settings
+) -> bool:
+    baseline = monitor.baseline(run_id)
+    return (
+        (baseline.model and baseline.model.uuid) == (model and model.uuid)
+        and _lasting(parse_settings(baseline.settings)) == _lasting(settings)
+        and monitor.ledger.root.sibling(run_id).param("data_digest") == rows.source.digest
+    )
+
+
+def _afresh(state: State, draft: Draft, rows: ScoredRows) -> State:
+    """Return the state with this reference as its only baseline, and the reference's rows known."""
+    keys, files = rows.stored.keys, draft.files
+    assert keys is not None
+    entries = entries_for(keys, keys, REFERENCE)
+    hashes = hashes_to_keep(keys)
+    catalogue = replace(
+        state.catalogued,
+        reference_index=with_entries((), entries, files),
+        reference_hashes=None if hashes is None else files.add_array(HASHES_FILE, hashes),
+        first_position=state.catalogued.last_position + 1,
+    )
+    return replace(state, baselines=(draft.run.id,), catalogue=catalogue)
+
+
+def _notes(name: str, loaded: LoadedBaseline, batch: BatchReport) -> list[str]:
+    notes, diagnosis, baseline = [], batch.report.diagnosis, loaded.baseline
+    if diagnosis is not None and diagnosis.is_fault:
+        notes.append(
+            "The model is miscalibrated from the start. An alarm will mean that it has become "
+            "worse."
+        )
+    if diagnosis is None and baseline.settings["target"] is None:
+        notes.append(
+            "There will be no calibration alarm, because no labels were named. If the reference "
+            "has them, repeat this with --target COLUMN --replace."
+        )
+    elif diagnosis is WAITING:
+        notes.append(
+            "There will be no calibration alarm until the reference's labels can be trusted. "
+            "Repeat this with --replace, and with one of those settings or complete labels."
+        )
+    elif not baseline.rules.calibration:
+        notes.append(
+            "There will be no calibration alarm: that needs 10 labelled rows of each outcome in "
+            "the reference."
+        )
+    if baseline.columns:
+        notes.append(
+            f"The monitor {name!r} stores a sample of {len(loaded.sample.scores):,} reference "
+            "rows, with their features, in MLflow."
+        )
+    return notes
+
+
+def _lasting(settings: Settings) -> dict[str, Any]:
+    """Return those that a monitor stores: nothing about this machine or file, and no credential.
+
+    Defaults are stored too, so that a later change of one leaves the monitor as it was.
+    """
+    return {name: getattr(settings, name) for name in FIELDS if name not in PER_CALL}

@@ -1,0 +1,92 @@
+"""A monitor's present state, from its last event alone."""
+
+import statistics
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import pairwise
+
+import pandas as pd
+
+from calibmon.clock import HOUR, MINUTE, now
+from calibmon.monitor.replay import RECENT_METRICS
+from calibmon.reports.artifacts import PAGE
+from calibmon.reports.document import Document
+from calibmon.reports.wording import alarm_advice
+from calibmon.results import Status
+from calibmon.state.events import State
+from calibmon.store.ledger import Ledger
+
+_HEADINGS = {
+    "labelled_rows": "labelled",
+    "intercept_in_the_large": "shift",
+    "mean_confidence": "confidence",
+}
+_LEAST_ROUTINE_GAP = MINUTE  # Batches closer than this were a catch-up, not a routine.
+
+
+def status_of(ledger: Ledger, state: State, overdue_after: float | None) -> Status:
+    late, model = _overdue(state, overdue_after), ledger.files.baseline(state.baseline_id).model
+    document = replace(status_document(ledger, state), verdict=[late] if late else [])
+    return Status(
+        monitor=ledger.name,
+        run_id=ledger.root.id,
+        model=str(model) if model else None,
+        status=state.status,
+        alarms=state.alarms,
+        overdue=late is not None,
+        batches=state.batches,
+        pending_rows=state.pending_rows,
+        recent=state.recent,
+        links=document.links,
+        describe=lambda: document,
+    )
+
+
+def status_document(ledger: Ledger, state: State) -> Document:
+    baseline, root = ledger.files.baseline(state.baseline_id), ledger.root
+    numbers = [
+        f"Model: {baseline.model or 'scores saved with the rows'}",
+        f"Reference: {baseline.data_name}, {baseline.reference.metrics['rows']:,.0f} rows",
+        f"Batches: {state.batches:,}; rows waiting for a label: {state.pending_rows:,}",
+    ]
+    if (spec := baseline.output_spec.score_spec).binary:
+        numbers.insert(1, f"Positive class: {spec.event!r}")
+    tables, notes = {}, []
+    links = {"Charts": root.sibling(state.redrawn_charts or root.id).link("/model-metrics")}
+    if state.redrawn_charts:
+        notes.append(
+            "MLflow cannot take a withdrawn batch's points out of the monitor's own run. The link "
+            "Charts shows the history without them."
+        )
+    if state.recent:
+        latest = state.recent[-1]
+        numbers.append(f"Last batch: {latest.name}, watched {_when(latest.watched)}")
+        rows = [
+            {"batch": each.name, "status": each.status, "verdict": each.verdict} | each.metrics
+            for each in reversed(state.recent)
+        ]
+        table = pd.DataFrame(rows).filter(["batch", "status", "verdict", *RECENT_METRICS])
+        tables["Latest batches"] = table.rename(columns=_HEADINGS)
+        links["Latest report"] = root.sibling(latest.run_id).link(f"/artifacts/{PAGE}")
+    title = f"Monitor {ledger.name}: {'alarm' if state.alarms else 'no alarm'}"
+    alarms = alarm_advice(state.alarms)
+    return Document(title, alarms, numbers=numbers, tables=tables, notes=notes, links=links)
+
+
+def _overdue(state: State, limit_hours: float | None) -> str | None:
+    """Return a sentence if the next batch is late, by the setting or by the monitor's routine."""
+    gaps = [later - earlier for earlier, later in pairwise(state.arrivals)]
+    routine = [gap for gap in gaps if gap >= _LEAST_ROUTINE_GAP]
+    limit = limit_hours and limit_hours * HOUR
+    if limit is None and len(routine) > 1:
+        limit = 2 * statistics.median(routine)
+    if not state.arrivals or limit is None or (waited := now() - state.arrivals[-1]) <= limit:
+        return None
+    return (
+        f"A batch is overdue: the last came {waited / HOUR:.3g} hours ago, and the limit is "
+        f"{limit / HOUR:.3g}. Check the job that delivers or watches them."
+    )
+
+
+def _when(milliseconds: int) -> str:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC).strftime("%Y-%m-%d %H:%M UTC")

@@ -1,0 +1,105 @@
+"""A history in format 1 -> the catalogue of format 2.
+
+Format 1 kept each batch in the last event that touched it, so every event is read once. Nothing
+that it stored is changed: the catalogue goes into an event of its own.
+"""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from calibmon.alarms.rules import AlarmState
+from calibmon.monitor.new_files import NewFiles, new_files
+from calibmon.monitor.replay import PAGE_BATCHES, write_page
+from calibmon.monitor.row_index import REFERENCE, digest_entry, row_entries, with_entries
+from calibmon.monitor.timeline import Timeline
+from calibmon.scoring.row_keys import RowKeys
+from calibmon.scoring.row_times import RowTimes
+from calibmon.state.batch import Batch, BatchDetails, FileRef
+from calibmon.state.events import Catalogue, Event, Page, PageOfBatches
+from calibmon.stats.arrays import Array
+from calibmon.store import formats, migrations
+from calibmon.store.failures import Gone, gone_explained
+from calibmon.store.ledger import Ledger
+
+
+@contextmanager
+def timeline_of(ledger: Ledger, event: Event) -> Iterator[Timeline]:
+    """Open an event's timeline for reading, without storing an upgrade."""
+    if event.state.catalogue is not None:
+        yield Timeline(ledger.files, event.state.catalogue)
+        return
+    with new_files(ledger.files, uuid.uuid4().hex) as new:
+        yield Timeline(ledger.files, catalogue_of(ledger, event, new))
+
+
+def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
+    """Gather the batches in their order of arrival, which their alarms rest on."""
+    entries: dict[int, Any] = {}
+    index: list[Array] = []
+    standings, first_position = None, 1
+    for event in ledger.as_written(head):
+        standings = event["state"]["standings"] if standings is None else standings
+        entries = {entry["position"]: entry for entry in event["entries"]} | entries
+        if event["kind"] == "batch":
+            index.append(digest_entry(event["key"], event["entries"][0]["position"]))
+        elif event["run_id"] == head.state.reference_id:
+            first_position = event["state"]["batches"] + 1
+    by_baseline: dict[str, list[Batch]] = {}
+    order = Timeline(new.stored, Catalogue()).last_order
+    for position in sorted(entries):
+        batch, rows = _batch(entries[position], new)
+        order = order if batch.time is None else max(order, batch.time)
+        by_baseline.setdefault(batch.baseline, []).append(replace(batch, order=order))
+        index += rows
+    assert standings is not None
+    return Catalogue(
+        timelines={
+            baseline: _pages(batches, entries, standings[baseline], new)
+            for baseline, batches in by_baseline.items()
+        },
+        index=with_entries((), index, new),
+        reference_index=with_entries((), _reference_entries(ledger, head), new, "reference-index"),
+        last_position=len(entries),
+        first_position=first_position,
+    )
+
+
+def _batch(entry: Any, new: NewFiles) -> tuple[Batch, list[Array]]:
+    """Return a batch, and the index entries of its rows."""
+    details = formats.from_stored(migrations.details_from_1(entry), BatchDetails)
+    file = new.add(f"data/details/{entry['position']}.json", details)
+    fields = {"batches": [migrations.batch_from_1(entry, vars(file))]}
+    (batch,) = formats.from_stored(fields, PageOfBatches).batches
+    spec = new.stored.baseline(batch.baseline).output_spec
+    with suppress(Gone), gone_explained(batch.name), new.stored.fetched(batch.records) as path:
+        times = RowTimes.read(path, spec)
+        dated = times or RowTimes.at(batch.watched, batch.unlabelled_rows, batch.unlabelled_rows)
+        gap = dated.first_gap_after(None)
+        batch = replace(
+            batch, time=times.median if times else None, first_gap=gap, unsettled_since=gap
+        )
+        return batch, [row_entries(RowKeys.read(path, spec), batch.position)]
+    return batch, []
+
+
+def _pages(
+    batches: list[Batch], entries: dict[int, Any], last: Any, new: NewFiles
+) -> tuple[Page, ...]:
+    pages = []
+    for start in range(0, len(batches), PAGE_BATCHES):
+        following = batches[start + PAGE_BATCHES : start + PAGE_BATCHES + 1]
+        standing = entries[following[0].position]["standing_before"] if following else last
+        after = formats.from_stored(migrations.checkpoint_from_1(standing), AlarmState)
+        pages.append(write_page(new, batches[start : start + PAGE_BATCHES], after))
+    return tuple(pages)
+
+
+def _reference_entries(ledger: Ledger, head: Event) -> list[Array]:
+    run_id = head.state.reference_id
+    spec = ledger.files.baseline(run_id).output_spec
+    with ledger.files.fetched(FileRef(run_id, formats.ROWS_FILE)) as path:
+        rows = row_entries(RowKeys.read(path, spec), REFERENCE)
+    return [rows, digest_entry(ledger.root.sibling(run_id).param("data_digest"), REFERENCE)]

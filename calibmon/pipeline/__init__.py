@@ -1,0 +1,1 @@
+"""Source -> scores -> measurement -> run, for a monitor, an evaluation or a single look."""

@@ -1,0 +1,115 @@
+"""Reference rows -> the baseline that batches are compared with."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibmon.alarms.rules import AlarmRules
+from calibmon.clock import now
+from calibmon.inputs.features import as_in_reference
+from calibmon.inputs.row_hashes import text_keys
+from calibmon.inputs.sources import Source
+from calibmon.novelty.fitting import LEAST_ROWS, fit_profile
+from calibmon.pipeline.measuring import details_of, terms_now
+from calibmon.pipeline.provenance import with_measurement
+from calibmon.pipeline.scoring import ScoredRows, score
+from calibmon.pipeline.trusting import Trust, trust_in
+from calibmon.reports.wording import BatchReport
+from calibmon.scoring.model_pass import numeric_names
+from calibmon.scoring.records import Records, read_tables, with_column, write_tables
+from calibmon.scoring.scorer import Scorer
+from calibmon.serving.novelty import Profile
+from calibmon.settings import Settings
+from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
+from calibmon.stats.accuracy import AccuracyModel
+from calibmon.stats.diagnosis import WAITING
+from calibmon.stats.grouping import MISSING_GROUP, WHOLE, Group
+from calibmon.stats.measure import Summaries, measure
+from calibmon.stats.report import Options, ReferenceStats, Report
+
+
+def build_baseline(
+    rows: ScoredRows, model: ModelRef | None, settings: Settings
+) -> tuple[LoadedBaseline, BatchReport]:
+    """Build a baseline from rows that were scored with `builds_profile`."""
+    records, details = rows.stored.records, details_of(rows, model, None, settings)
+    columns = as_in_reference(rows.output.columns, rows.output.sample.features)
+    profile = _fit_profile(rows, numeric_names(columns), settings.seed)
+    trust = trust_in(rows.stored.times, terms_now(settings), now())
+    notes = details.notes + trust.notes
+    if profile is None:
+        notes.append(
+            f"Rows unlike the reference cannot be flagged: that needs a reference of {LEAST_ROWS} "
+            "rows, in several clusters if it has any."
+        )
+    report, stats, rules, groups = measure_reference(records, trust, settings)
+    baseline = Baseline(
+        model=model,
+        settings={},
+        columns=columns,
+        output_spec=records.output_spec,
+        reference=stats,
+        rules=rules,
+        data_name=rows.source.name,
+        has_profile=profile is not None,
+        slice_values={
+            name: tuple(value for column, value in groups if column == name)
+            for name in settings.slice
+        },
+    )
+    facts = with_measurement(details.provenance, report, records.clustered_by_id)
+    loaded = LoadedBaseline(baseline, profile, rows.output.sample, lambda: records.path)
+    return loaded, BatchReport(rows.source.name, report, facts, notes=notes)
+
+
+def measure_reference(
+    records: Records, trust: Trust, settings: Settings
+) -> tuple[Report, ReferenceStats, AlarmRules, list[Group]]:
+    """Return the reference's report, its side of every comparison, and its slices' groups."""
+    records = replace(records, labels_until=trust.labels_until)
+    summaries = Summaries.of(records, settings.bins, trust.rule)
+    report = measure(records, Options.of(settings), summaries=summaries)
+    by_group, spec = summaries.by_group, records.score_spec
+    if report.diagnosis is WAITING:  # Batches must not be held against labels that are in doubt.
+        by_group = {group: replace(own, outcomes=None) for group, own in by_group.items()}
+    accuracy = AccuracyModel.of(by_group[WHOLE], spec.positive)
+    rules = AlarmRules.of(by_group, spec, settings.false_alarm_rate)
+    groups = sorted(group for group in by_group if group != WHOLE and group[1] != MISSING_GROUP)
+    return report, ReferenceStats(report.confidence, report.metrics, accuracy), rules, groups
+
+
+def baseline_for_one_call(
+    scorer: Scorer, model: ModelRef | None, settings: Settings, folder: Path, **how: Any
+) -> LoadedBaseline:
+    """Build a baseline from `settings.reference` without storing it. `how` is passed to `score`."""
+    source, path = Source.of(settings.reference, "the reference"), folder / "reference.parquet"
+    optional = ("target", "id", "time")
+    rows = score(source, scorer, settings, path, builds_profile=True, optional=optional, **how)
+    return build_baseline(rows, model, settings)[0]
+
+
+def _fit_profile(rows: ScoredRows, numeric: list[Any], seed: int) -> Profile | None:
+    """Fit the novelty profile, and add its held-out rows' p-values to the records."""
+    views, records = rows.output.views, rows.stored.records
+    assert views is not None
+    facts, clusters = views.facts, None
+    if "cluster" in facts:
+        clusters = facts["cluster"].to_numpy()
+    elif records.clustered_by_id:
+        clusters = text_keys(facts["id"].fillna(facts["row"].astype(str) + " has no id"))
+    logits = records.output_spec.correction.uncorrected_logits(views.scores)
+    if (fitted := fit_profile(views.view, logits, numeric, clusters, seed)) is None:
+        return None
+    by_row, draft = pd.Series(fitted[1], index=facts["row"]), records.path.with_suffix(".draft")
+    write_tables(
+        draft,
+        (
+            with_column(table, "novelty", by_row.reindex(np.asarray(table["row"])).to_numpy())
+            for table in read_tables(records.path)
+        ),
+    )
+    draft.replace(records.path)
+    return fitted[0]

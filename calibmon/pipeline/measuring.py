@@ -1,0 +1,122 @@
+"""Scored rows -> what is found in them, by the labels that can be trusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from calibmon.alarms.rules import Alarm, AlarmState, Evidence
+from calibmon.clock import now
+from calibmon.pipeline.provenance import provenance_of, with_measurement
+from calibmon.pipeline.scoring import ScoredRows, StoredRows
+from calibmon.pipeline.trusting import Trust, trust_in
+from calibmon.reports.wording import FEW_REFERENCE_ROWS, LIKE_ROWS, NO_REFERENCE, BatchReport
+from calibmon.scoring.records import Records
+from calibmon.scoring.row_times import RowTimes
+from calibmon.settings import Settings
+from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
+from calibmon.state.batch import BatchDetails, LabelTerms
+from calibmon.stats.estimate import Estimate
+from calibmon.stats.grouping import WHOLE, summarise_groups
+from calibmon.stats.like_rows import LikeRows
+from calibmon.stats.measure import Summaries, measure
+from calibmon.stats.metrics import Metrics
+from calibmon.stats.report import Options, Report
+
+
+@dataclass(frozen=True)
+class Measured:
+    report: Report
+    summaries: Summaries
+    evidence: Evidence
+    trust: Trust
+    times: RowTimes | None
+    clustered_by_id: bool
+
+    def batch_report(
+        self, name: str, details: BatchDetails, baseline: Baseline | None
+    ) -> BatchReport:
+        return BatchReport(
+            name,
+            self.report,
+            with_measurement(details.provenance, self.report, self.clustered_by_id),
+            baseline.reference if baseline else None,
+            pd.DataFrame(details.ood_rows) if details.ood_rows else None,
+            details.notes + self.trust.notes,
+        )
+
+
+def measure_rows(
+    rows: StoredRows,
+    options: Options,
+    terms: LabelTerms,
+    watched: int,
+    baseline: Baseline | None = None,
+    fetch_reference: Callable[[], Path] | None = None,
+) -> Measured:
+    """Measure rows, against a baseline if there is one. `watched` dates rows that have no time."""
+    trust, records = trust_in(rows.times, terms, watched), rows.records
+    if trust.labels_until is not None:
+        records = replace(records, labels_until=trust.labels_until)
+    summaries = Summaries.of(records, options.bins, trust.rule)
+    report = measure(records, options, baseline.reference if baseline else None, summaries)
+    if baseline and fetch_reference and terms.selective and summaries.gaps:
+        like = LikeRows.of(Records(fetch_reference(), baseline.output_spec), summaries.gaps[WHOLE])
+        summaries = replace(
+            summaries, like_reference=like.total(partial(summarise_groups, options.bins))
+        )
+        _add_like_metrics(report, summaries)
+    if "ood_share" not in report.estimates:
+        needing = ["ood_share", "ood_confidence", "ood_confident_share"]
+        if baseline is None:
+            needing += ["confidence_shift", "confidence_drift_p_value", "estimated_accuracy"]
+        report.undefined.update(
+            dict.fromkeys(needing, FEW_REFERENCE_ROWS if baseline else NO_REFERENCE)
+        )
+    evidence = baseline.rules.evidence(summaries) if baseline else {}
+    return Measured(report, summaries, evidence, trust, rows.times, records.clustered_by_id)
+
+
+def _add_like_metrics(report: Report, summaries: Summaries) -> None:
+    """Add the reference's figures on rows like the labelled ones, which alone compare fairly."""
+    like = summaries.like_reference[WHOLE]
+    found = {}
+    if like.outcomes is not None:
+        found = Metrics(like, report.score_spec, replace(report.options, resamples=0)).estimates
+    for name, like_name in LIKE_ROWS.items():
+        if name in found:
+            report.estimates[like_name] = Estimate(found[name].value)
+        else:
+            report.undefined[like_name] = "too few of the reference's rows are like the labelled"
+
+
+def details_of(
+    rows: ScoredRows, model: ModelRef | None, baseline: Baseline | None, settings: Settings
+) -> BatchDetails:
+    provenance, flagged = provenance_of(rows, model, settings), rows.output.ood_rows
+    if baseline is not None:
+        provenance["reference"] = baseline.data_name
+    listed = []
+    if flagged is not None:
+        listed = flagged.drop(columns="strangeness").astype(object)
+        listed = listed.where(listed.notna(), None).to_dict("records")
+    return BatchDetails(Options.of(settings), provenance, listed, rows.notes)
+
+
+def measure_alone(
+    rows: ScoredRows, against: LoadedBaseline | None, model: ModelRef | None, settings: Settings
+) -> tuple[BatchReport, tuple[Alarm, ...]]:
+    """Measure rows as the first batch of a monitor would be."""
+    baseline, name = against.baseline if against else None, rows.source.name
+    details, terms = details_of(rows, model, baseline, settings), terms_now(settings)
+    fetch = against.fetch_records if against else None
+    measured = measure_rows(rows.stored, details.options, terms, now(), baseline, fetch)
+    alarms = baseline.rules.after(AlarmState(), measured.evidence, name).alarms if baseline else ()
+    return measured.batch_report(name, details, baseline), alarms
+
+
+def terms_now(settings: Settings) -> LabelTerms:
+    """Return the terms of rows that come with their labels at this moment."""
+    return LabelTerms().with_rows(settings, now())

@@ -1,0 +1,116 @@
+"""What was found -> a run's files, metrics, parameters and description. Nothing else logs them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import pandas as pd
+
+from calibmon.alarms.rules import Alarm
+from calibmon.reports.artifacts import PAGE, batch_files
+from calibmon.reports.document import Document, as_markdown
+from calibmon.reports.wording import BatchReport, describe
+from calibmon.scoring.sample import Sample
+from calibmon.settings import Settings
+from calibmon.state.baseline import LoadedBaseline, ModelRef
+from calibmon.store.runs import DESCRIPTION, LONGEST_TAG, FileContents, Links, Run, table_tag
+
+STATUS_TAG = "calibmon.status"
+_EVALUATIONS = "calibmon.evaluations"
+
+
+@dataclass(frozen=True)
+class Publication:
+    """Holds all that a run shows of one result."""
+
+    description: str
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    params: Mapping[str, str] = field(default_factory=dict)
+    tags: Mapping[str, str] = field(default_factory=dict)
+    files: FileContents = field(default_factory=dict)
+    links: Links = field(default_factory=Links)
+
+    def with_files(self, files: FileContents) -> "Publication":
+        return replace(self, files=self.files | files)
+
+
+def links_for(provenance: Mapping[str, str], model: ModelRef | None) -> Links:
+    model_id = model.model_id if model else None
+    return Links(model_id, provenance["data"][:200], provenance["data_digest"])
+
+
+def with_report_link(document: Document, run: Run) -> Document:
+    return replace(document, links={"Report": run.link(f"/artifacts/{PAGE}")})
+
+
+def batch_publication(
+    batch: BatchReport,
+    alarms: tuple[Alarm, ...],
+    model: ModelRef | None,
+    plots: str,
+    run: Run | None = None,
+) -> tuple[Publication, Document]:
+    """Draw and word a batch or a reference. Its description links to its page in `run`."""
+    document = describe(batch, alarms)
+    document = with_report_link(document, run) if run else document
+    publication = Publication(
+        as_markdown(document),
+        batch.report.metrics,
+        batch.provenance,
+        {STATUS_TAG: "alarm" if alarms else "ok"},
+        dict(batch_files(batch, document, plots)),
+        links_for(batch.provenance, model),
+    )
+    return publication, document
+
+
+def evidently_files(
+    sample: Sample, against: LoadedBaseline | None, alarms: tuple[Alarm, ...], settings: Settings
+) -> FileContents:
+    drifted = any(alarm.kind != "calibration" for alarm in alarms)
+    is_wanted = settings.evidently == "always" or (settings.evidently == "auto" and drifted)
+    if against is None or not is_wanted:
+        return {}
+    from calibmon.reports.evidently_report import EVIDENTLY_PAGE, evidently_page
+
+    def with_confidence(rows: Sample) -> pd.DataFrame:
+        confidence = against.baseline.output_spec.correction.probabilities(rows.scores).max(1)
+        return rows.features.assign(**{"model confidence": confidence})
+
+    return {EVIDENTLY_PAGE: evidently_page(*map(with_confidence, (sample, against.sample)))}
+
+
+def publish(run: Run, publication: Publication, timestamp: int, revision: int = 0) -> None:
+    """Log to a run of calibmon's own. Doing it again with the same `timestamp` doubles nothing."""
+    if publication.files:
+        run.log_files(publication.files)
+    if not revision and publication.links != Links():
+        run.log_inputs(publication.links)
+    if publication.metrics:
+        run.log_metrics(publication.metrics, timestamp, revision, publication.links)
+    tags = {DESCRIPTION: publication.description} | table_tag(publication.files, {})
+    run.log_facts(publication.params, tags | dict(publication.tags))
+
+
+def next_evaluation_folder(run: Run) -> str:
+    """Return the artifact folder for the next evaluation in a user's run."""
+    earlier = int(run.params_and_tags()[1].get(_EVALUATIONS, 0))
+    return f"calibmon-{earlier + 1}" if earlier else "calibmon"
+
+
+def publish_beside(
+    run: Run, publication: Publication, under: str, undefined: Mapping[str, str], timestamp: int
+) -> None:
+    """Log to a user's run, beside whatever it holds already."""
+    run.log_files(publication.files, under)
+    present, number = run.params_and_tags()[1], under.partition("-")[2]
+    tags = {_EVALUATIONS: number or "1", "calibmon.undefined": json.dumps(undefined)}
+    tags |= table_tag((f"{under}/{path}" for path in publication.files), present)
+    if len(earlier := present.get(DESCRIPTION, "")) < LONGEST_TAG / 2:
+        tags[DESCRIPTION] = f"{earlier}\n\n{publication.description}".strip()
+    # A parameter cannot change, so a later evaluation in the same run numbers its own.
+    params = {f"{number}/{name}".lstrip("/"): value for name, value in publication.params.items()}
+    run.log_facts(params, tags)
+    if publication.metrics:
+        run.log_inputs(Links(publication.links.model_id))
+        run.log_metrics(publication.metrics, timestamp, links=publication.links)

@@ -1,0 +1,155 @@
+"""What a monitor's methods return. The fields of each are those of its command's JSON."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Self
+
+import pandas as pd
+
+from calibmon.alarms.rules import Alarm
+from calibmon.reports.document import Document, as_terminal_text
+from calibmon.state.batch import Outcome
+from calibmon.state.events import RecentBatch
+
+
+@dataclass(frozen=True)
+class Result:
+    """Prints as the command would, and gives its JSON."""
+
+    describe: Callable[[], Document] = field(repr=False, compare=False, kw_only=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = [each.name for each in fields(self) if each.repr]
+        return {name: _plain(getattr(self, name)) for name in names}
+
+    def __str__(self) -> str:
+        return as_terminal_text(self.describe())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Alarm):
+        return {"kind": value.kind, "message": value.message}
+    return asdict(value) if isinstance(value, RecentBatch) else value
+
+
+@dataclass(frozen=True)
+class BatchResult(Result):
+    batch: str
+    run_id: str
+    status: str  # ok, alarm or withdrawn
+    metrics: dict[str, int | float]
+    undefined: dict[str, str]
+    alarms: tuple[Alarm, ...]
+    verdict: str
+    new: bool = True  # False if every row had been watched before
+    known_rows: int = 0  # those of the delivery that had
+    is_outdated: bool = field(default=False, repr=False)  # its reference has since been replaced
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        run_id: str,
+        outcome: Outcome,
+        alarms: tuple[Alarm, ...],
+        document: Document | Callable[[], Document],
+    ) -> Self:
+        describe = document if callable(document) else lambda: document
+        status = "alarm" if alarms else "ok"
+        metrics, undefined = dict(outcome.metrics), dict(outcome.undefined)
+        return cls(
+            name, run_id, status, metrics, undefined, alarms, outcome.verdict, describe=describe
+        )
+
+
+@dataclass(frozen=True)
+class LabelledBatch(BatchResult):
+    labels: dict[str, int] = field(default_factory=dict)  # the counts of the whole file
+
+
+class LabelsResult(list[LabelledBatch]):
+    """Lists the batches that a file has labels for, with the file's counts and their coverage."""
+
+    def __init__(
+        self,
+        name: str,
+        batches: list[LabelledBatch],
+        counts: dict[str, int],
+        coverage: pd.DataFrame,
+    ) -> None:
+        super().__init__(batches)
+        self.name, self.counts, self.coverage = name, counts, coverage
+
+    def __str__(self) -> str:
+        return as_terminal_text(self.describe())
+
+    def describe(self) -> Document:
+        counts = [f"{count:,} {what.replace('_', ' ')}" for what, count in self.counts.items()]
+        tables = {"Label coverage of these batches, by score": self.coverage} if self else {}
+        notes = []
+        if self.counts["unknown"] and not self.counts["matched"]:
+            notes.append(
+                "No id in the file belongs to a watched row. Watch their batch first, and check "
+                "that both files spell the ids alike."
+            )
+        title = f"{self.name}: {', '.join(counts)}"
+        return Document(title, tables=tables, notes=notes)
+
+
+@dataclass(frozen=True)
+class Status(Result):
+    monitor: str
+    run_id: str
+    model: str | None
+    status: Literal["ok", "alarm"]
+    alarms: tuple[Alarm, ...]
+    overdue: bool
+    batches: int
+    pending_rows: int
+    recent: tuple[RecentBatch, ...]
+    links: dict[str, str]
+
+
+@dataclass(frozen=True)
+class UnreadableMonitor(Result):
+    monitor: str
+    status: Literal["error"]
+    reason: str
+
+    @classmethod
+    def of(cls, name: str, reason: str) -> Self:
+        document = Document(f"Monitor {name} cannot be read", verdict=[reason])
+        return cls(name, "error", reason, describe=lambda: document)
+
+
+@dataclass(frozen=True)
+class Withdrawal(Result):
+    batch: str
+    run_id: str
+    new: bool  # False if it had been withdrawn before
+    status: Literal["ok", "alarm"]  # the monitor's, without the batch
+    alarms: tuple[Alarm, ...]
+
+
+@dataclass(frozen=True)
+class Recalibration(Result):
+    registered: bool
+    name: str | None
+    version: str | None
+    method: str
+    temperature: float | None
+    before: dict[str, float]
+    after: dict[str, float]
+    reason: str
+
+
+@dataclass(frozen=True)
+class AliasMove(Result):
+    name: str
+    alias: str
+    version: str | None  # where the alias points now
+    previous_version: str | None
+    model: str  # what the monitor watches now
+    run_id: str

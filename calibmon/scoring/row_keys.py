@@ -1,0 +1,135 @@
+"""The few bytes by which each scored row is told from the others."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from calibmon.inputs.batches import Chunk
+from calibmon.inputs.row_hashes import mixed, row_hashes, text_keys
+from calibmon.scoring.output_spec import OutputSpec
+from calibmon.scoring.records import labels_in, read_tables, scores_in
+from calibmon.stats.arrays import Array
+from calibmon.stats.classes import UNLABELLED
+
+
+@dataclass(frozen=True)
+class RowKeys:
+    """Holds an entry for each row, in the order of the records."""
+
+    ids: Array  # 0 where a row has no id
+    hashes: Array  # of the inputs; 0 where they are not known
+    scores: Array  # the last column, in float32
+    labels: Array  # class indices
+
+    @classmethod
+    def of(cls, table: pa.Table, spec: OutputSpec) -> "RowKeys":
+        none = np.zeros(len(table), np.uint64)
+        return cls(
+            text_keys(table["id"].to_pandas()) if "id" in table.column_names else none,
+            none,
+            scores_in(table)[:, -1].astype(np.float32),
+            labels_in(table, spec).astype(np.int16),
+        )
+
+    @classmethod
+    def read(cls, path: Path, spec: OutputSpec, hashes: Array | None = None) -> "RowKeys":
+        keys = cls.joined([cls.of(table, spec) for table in read_tables(path)])
+        return keys if hashes is None else cls(keys.ids, hashes, keys.scores, keys.labels)
+
+    @classmethod
+    def joined(cls, parts: Sequence["RowKeys"]) -> "RowKeys":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(_concatenated, columns))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Array | slice) -> "RowKeys":
+        return RowKeys(*(column[rows] for column in vars(self).values()))
+
+    def identities(self) -> Array:
+        return _identities(self.ids, self.hashes)
+
+    def has_repeated_ids(self) -> bool:
+        ids = np.sort(self.ids[self.ids != 0])
+        return bool((ids[1:] == ids[:-1]).any())
+
+    def repeats(self) -> Array:
+        """Mark all but one row, a labelled one if there is any, of each id with equal inputs."""
+        repeated = np.zeros(len(self), bool)
+        if self.has_repeated_ids():
+            order = np.argsort(self.labels == UNLABELLED, kind="stable")
+            repeated[order] = pd.Series(self.identities()[order]).duplicated()
+        return repeated & (self.ids != 0)
+
+
+def _concatenated(columns: Sequence[Array]) -> Array:
+    # Fresh zeros take no memory until they are written to, and most columns of zeros never are.
+    if not any(column.any() for column in columns):
+        return np.zeros(sum(map(len, columns)), columns[0].dtype)
+    return np.concatenate(columns)
+
+
+def _identities(ids: Array, hashes: Array) -> Array:
+    return mixed(ids) + hashes
+
+
+def occurrences(keys: Array) -> Array:
+    """Count, for each key, the equal ones before it."""
+    return pd.Series(keys).groupby(keys, sort=False).cumcount().to_numpy(np.uint64)
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """Names rows to leave out by what they hold, so that their order in a second pass is free."""
+
+    identities: Array  # rising
+    left_out: Array  # each identity, mixed with how often it had occurred before
+
+    @classmethod
+    def of(cls, keys: RowKeys, leave_out: Array) -> "RowFilter":
+        identities = keys.identities()
+        numbered = identities + mixed(occurrences(identities))
+        return cls(np.unique(identities[leave_out]), np.sort(numbered[leave_out]))
+
+
+class KeyedChunks:
+    """Hashes the rows of the chunks that pass, and drops those that a filter names."""
+
+    def __init__(self, chunks: Iterable[Chunk], row_filter: RowFilter | None = None) -> None:
+        self._chunks, self._filter = chunks, row_filter
+        self._hashes: list[Array] = []
+        self._seen = np.zeros(len(row_filter.identities) if row_filter else 0, np.uint64)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for chunk in self._chunks:
+            hashes = row_hashes(chunk)
+            if len(self._seen):
+                kept = np.flatnonzero(~self._is_left_out(chunk, hashes))
+                chunk, hashes = chunk.take(kept), hashes[kept]
+            if len(hashes):
+                self._hashes.append(hashes)
+                yield chunk
+
+    def hashes(self) -> Array:
+        self._hashes = [np.concatenate(self._hashes)]
+        return self._hashes[0]
+
+    def _is_left_out(self, chunk: Chunk, hashes: Array) -> Array:
+        assert self._filter is not None
+        ids = text_keys(chunk.facts["id"]) if "id" in chunk.facts else np.zeros_like(hashes)
+        identities = _identities(ids, hashes)
+        at, is_named = places_in(self._filter.identities, identities)
+        numbered = identities + mixed(self._seen[at] + occurrences(identities))
+        np.add.at(self._seen, at[is_named], np.uint64(1))
+        return is_named & places_in(self._filter.left_out, numbered)[1]
+
+
+def places_in(rising: Array, values: Array) -> tuple[Array, Array]:
+    """Return where each value stands in a non-empty rising array, and whether it is there."""
+    at = np.searchsorted(rising, values).clip(max=len(rising) - 1)
+    return at, rising[at] == values

@@ -1,0 +1,137 @@
+"""Reading a monitor's stored files. None ever changes, so what was read can be kept."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from cachetools import LRUCache
+
+from calibmon.scoring.sample import Sample
+from calibmon.scratch import scratch
+from calibmon.serving.novelty import Profile
+from calibmon.state.baseline import Baseline, LoadedBaseline
+from calibmon.state.batch import FileRef
+from calibmon.stats.arrays import Array
+from calibmon.store import formats
+from calibmon.store.formats import Live
+from calibmon.store.runs import FileContents, Run
+
+_KEPT_FILES = 160
+_CACHE_SECONDS = 7 * 86_400
+
+
+class MonitorFiles:
+    def __init__(self, root: Run) -> None:
+        self._root = root
+        self._read: LRUCache[FileRef, Any] = LRUCache(_KEPT_FILES)
+        self._drafts: dict[str, Path] = {}
+
+    def read(self, file: FileRef, kind: type[Live]) -> Live:
+        if file not in self._read:
+            with self.fetched(file) as path:
+                self._read[file] = formats.read(path, kind)
+        return self._read[file]
+
+    def remember(self, file: FileRef, value: Any) -> None:
+        """Spare reading back a file that this process has just written."""
+        self._read[file] = value
+
+    def baseline(self, run_id: str) -> Baseline:
+        return self.read(FileRef(run_id, formats.BASELINE_FILE), Baseline)
+
+    def loaded_baseline(self, run_id: str) -> LoadedBaseline:
+        baseline, profile = self.baseline(run_id), None
+        if baseline.has_profile:
+            with self.fetched(FileRef(run_id, formats.PROFILE_FILE)) as path:
+                profile = Profile.load(path)
+        with self.fetched(FileRef(run_id, formats.SAMPLE_FILE)) as path:
+            sample = Sample.load(path, [column.name for column in baseline.columns])
+        return LoadedBaseline(baseline, profile, sample, lambda: self.reference_records(run_id))
+
+    def reference_records(self, run_id: str) -> Path:
+        return self._kept(FileRef(run_id, formats.ROWS_FILE), Path(self._private_folder.name))
+
+    @contextmanager
+    def fetched(self, file: FileRef) -> Iterator[Path]:
+        """Give a local path to a file, which may be gone after the block and is not for writing."""
+        if path := self._in_place(file):
+            yield path
+            return
+        with scratch() as folder:
+            yield self._root.sibling(file.run_id).download(file.path, folder)
+
+    def array(self, file: FileRef) -> Array:
+        """Map a stored array into memory, so that a look-up reads only what it touches."""
+        if file not in self._read:
+            path = self._in_place(file) or self._kept(file, self._cache_folder)
+            self._read[file] = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        return self._read[file]
+
+    @contextmanager
+    def drafting(self, run_id: str, folder: Path) -> Iterator[None]:
+        """Read a run's files from `folder` while they have not been uploaded."""
+        self._drafts[run_id] = folder
+        try:
+            yield
+        finally:
+            del self._drafts[run_id]
+
+    def _in_place(self, file: FileRef) -> Path | None:
+        if file.run_id in self._drafts:
+            return self._drafts[file.run_id] / file.path
+        return self._root.sibling(file.run_id).download(file.path) if self._is_local else None
+
+    def _kept(self, file: FileRef, folder: Path) -> Path:
+        if path := self._in_place(file):
+            return path
+        path = folder / f"{file.run_id}-{Path(file.path).name}"
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as draft:
+                self._root.sibling(file.run_id).download(file.path, Path(draft)).replace(path)
+        path.touch()
+        return path
+
+    @cached_property
+    def _is_local(self) -> bool:
+        return self._root.has_local_artifacts()
+
+    @cached_property
+    def _private_folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="calibmon-")
+
+    @property
+    def _cache_folder(self) -> Path:
+        """Keep the index of a remote store between commands, or each would download all of it."""
+        folder = platformdirs.user_cache_path("calibmon")
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _remove_unused(folder)
+        return folder if os.access(folder, os.W_OK) else Path(self._private_folder.name)
+
+
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        if time.time() - path.stat().st_mtime > _CACHE_SECONDS:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def baseline_files(loaded: LoadedBaseline, folder: Path) -> FileContents:
+    """Return the files that store a baseline, some of which are written to `folder`."""
+    files: FileContents = {
+        formats.BASELINE_FILE: formats.encode(loaded.baseline, formats.BASELINE_FILE),
+        formats.ROWS_FILE: loaded.fetch_records(),
+    }
+    loaded.sample.save(sample := folder / "sample.parquet")
+    files[formats.SAMPLE_FILE] = sample
+    if loaded.profile is not None:
+        loaded.profile.save(profile := folder / "profile.npz")
+        files[formats.PROFILE_FILE] = profile
+    return files

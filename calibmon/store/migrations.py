@@ -1,0 +1,156 @@
+"""Older files -> today's schema, one format at a time, as they are read.
+
+Steps work on plain JSON and name no live type or default, so they never need to change.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from calibmon.store import schema
+
+Fields = dict[str, Any]
+
+# Format 1 stored only the settings that differed from these. The last two did not exist.
+_SETTINGS_OF_FORMAT_1: Fields = {
+    **{name: [] for name in ("scores", "features", "slice", "classes", "threshold")},
+    **{name: [] for name in ("image_mean", "image_std")},
+    **dict.fromkeys(("target", "id", "time", "weight", "cluster", "positive", "epsilon", "every")),
+    **dict.fromkeys(("negative_after", "overdue_after")),
+    **dict.fromkeys(("cost_false_positive", "cost_false_negative")),
+    "output": "auto",
+    "unknown_labels": "error",
+    "bins": 12,
+    "resamples": 1000,
+    "seed": 0,
+    "plots": "png",
+    "evidently": "auto",
+    "false_alarm_rate": 0.01,
+    "method": "temperature",
+    "holdout": 0.5,
+    "beta": 1.0,
+    "alias": "champion",
+    "label_delay": None,
+    "selective_labels": False,
+}
+_CALIBRATION_WIDTH_OF_FORMAT_2 = 42
+
+
+def migrated(fields: Fields, stored: type[schema.Stored], version: int) -> Fields:
+    for step_from, steps in _STEPS.items():
+        if version <= step_from and stored in steps:
+            fields = steps[stored](fields)
+    return fields
+
+
+def _baseline_from_1(old: Fields) -> Fields:
+    rules = old.pop("watchman")
+    values: dict[str, set[str]] = {}
+    for (column, value), _ in rules["calibration"] + rules["ood"]:
+        if column:
+            values.setdefault(column, set()).add(value)
+    return old | {
+        "rules": rules,
+        "settings": _SETTINGS_OF_FORMAT_1 | old["settings"],
+        "slice_values": {column: sorted(own) for column, own in values.items()},
+    }
+
+
+def _event_from_1(old: Fields) -> Fields:
+    """Leave out the catalogue: format 1 spread the batches over all events. See upgrade.py."""
+    state, result = old["state"], old["result"]
+    return {name: old[name] for name in ("run_id", "kind", "key", "previous", "time")} | {
+        "state": {
+            **{name: state[name] for name in ("baselines", "incidents", "batches", "pending_rows")},
+            "alarms": {
+                baseline: alarms_from_1(standing["alarms"])
+                for baseline, standing in state["standings"].items()
+            },
+            "recent": state["recent"],
+            "arrivals": [batch["watched"] for batch in state["recent"]],
+            "redrawn_charts": None,
+            "catalogue": None,
+        },
+        "measured": [
+            entry["position"]
+            for entry in old["entries"]
+            if old["kind"] == "batch" or entry["rows_run"] == old["run_id"]
+        ],
+        "restated": [entry["position"] for entry in old["entries"]],
+        "outcome": result and _outcome_from_1(result, ""),
+    }
+
+
+def alarms_from_1(alarms: list[Fields]) -> list[Fields]:
+    split = ((alarm, alarm["message"].rpartition(" Next: ")) for alarm in alarms)
+    return [
+        {name: alarm[name] for name in ("kind", "raised_at", "group", "effect")}
+        | {"finding": finding, "next": step}
+        for alarm, (finding, _, step) in split
+    ]
+
+
+def checkpoint_from_1(standing: Fields) -> Fields:
+    def bucket(kind: str, old: Fields) -> Fields:
+        same = {"batches": old["batches"], "first": old["first"]}
+        return same | {"number": old["position"], "sums": _sums_from_1(kind, old["sums"])}
+
+    histories = {
+        kind: {"buckets": [bucket(kind, each) for each in history["buckets"]]}
+        for kind, history in standing["histories"].items()
+    }
+    return {"histories": histories, "alarms": alarms_from_1(standing["alarms"])}
+
+
+def batch_from_1(entry: Fields, details: Fields) -> Fields:
+    """Return a batch without its times, which format 1 kept in the records alone."""
+    result = entry["result"]
+    unlabelled = result["metrics"]["rows"] - result["metrics"]["labelled_rows"]
+    return {name: entry[name] for name in ("position", "baseline", "watched", "revision")} | {
+        "name": result["batch"],
+        "run_id": result["run_id"],
+        "time": None,
+        "order": 0,
+        "records": {"run_id": entry["rows_run"], "path": entry["rows_path"]},
+        "hashes": None,
+        "details": details,
+        "outcome": _outcome_from_1(result, entry["verdict"]),
+        "evidence": {kind: _sums_from_1(kind, sums) for kind, sums in entry["evidence"].items()},
+        "terms": {"selective": False, "delay": None, "as_of": 0},
+        "unlabelled_rows": unlabelled,
+        "first_gap": None,
+        "unsettled_since": None,
+        "alarms": alarms_from_1(result["alarms"]),
+        "withdrawn": False,
+    }
+
+
+def details_from_1(entry: Fields) -> Fields:
+    provenance = entry["provenance"]
+    return {
+        "options": {name: int(provenance[name]) for name in ("bins", "resamples", "seed")},
+        "provenance": provenance,
+        "ood_rows": entry["strange"],
+        "notes": entry["notes"],
+    }
+
+
+def _outcome_from_1(result: Fields, verdict: str) -> Fields:
+    return {
+        "verdict": verdict,
+        "summary": f"Verdict: {verdict}." if verdict else "",
+        "metrics": result["metrics"],
+        "undefined": result["undefined"],
+    }
+
+
+def _sums_from_1(kind: str, groups: list[list[float]]) -> list[list[float]]:
+    """Format 1 trusted every label, and its sums are the first part of format 2's."""
+    if kind != "calibration":
+        return groups
+    return [sums + [0.0] * (_CALIBRATION_WIDTH_OF_FORMAT_2 - len(sums)) for sums in groups]
+
+
+# For each format, what turns its files into the next one's.
+_STEPS: dict[int, dict[type[schema.Stored], Callable[[Fields], Fields]]] = {
+    1: {schema.BaselineFile: _baseline_from_1, schema.EventFile: _event_from_1},
+}

@@ -1,0 +1,284 @@
+"""The JSON files as they lie on disk, declared apart from the types that the code works with.
+
+A field's name here is its name on disk, and an `alias` names the live attribute where that differs.
+No field has a default, so none can change meaning unseen. Any other change to this file is a new
+format: see migrations.py.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_Label = bool | int | float | str
+_Kind = Literal["calibration", "confidence", "ood"]
+_Group = tuple[str, str]
+_Metrics = dict[str, int | float]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        from_attributes=True,
+        populate_by_name=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+class Model(Stored):
+    uri: str
+    name: str | None
+    version: str | None
+    model_id: str | None
+    logged_name: str | None
+    uuid: str | None
+    family: str | None
+
+
+class Column(Stored):
+    name: str | int
+    kind: str
+    dtype: str | None
+    categories: tuple[str, ...] | None
+    shape: tuple[int, ...] | None
+    required: bool
+    whole: bool
+
+
+class Scale(Stored):
+    output: str
+    classes: tuple[_Label, ...]
+    positive: int | None
+    epsilon: float
+
+
+class Correction(Scale):
+    normalised: bool
+    method: str
+    temperature: float
+    biases: tuple[float, ...]
+
+
+class Reading(Stored):
+    scale: Scale = Field(alias="score_spec")
+    correction: Correction
+    unknown_labels: str
+
+
+class Estimate(Stored):
+    value: float
+    error: float | None
+    low: float | None
+    high: float | None
+
+
+class Confidence(Stored):
+    cells: tuple[int, ...]
+    shares: tuple[float, ...]
+    effective_rows: float
+    mean: Estimate
+
+
+class AccuracyModel(Stored):
+    intercept: float
+    slope: float
+    log_odds: tuple[float, ...]
+    rates: tuple[float, ...]
+    class_shares: tuple[float, ...]
+    effective_rows: float
+
+
+class Reference(Stored):
+    confidence: Confidence
+    metrics: dict[str, float]
+    accuracy: AccuracyModel | None
+
+
+class CalibrationDetector(Stored):
+    intercept: float
+    slope: float
+    centre: float
+    ends: tuple[float, float]
+    information: tuple[float, ...]
+    correlation: float
+
+
+class ConfidenceDetector(Stored):
+    cells: tuple[int, ...]
+    shares: tuple[float, ...]
+    mean: float
+    effective_rows: float
+    correlation: float
+
+
+class OodDetector(Stored):
+    rows: float
+    flagged: float
+    correlation: float
+
+
+class Rules(Stored):
+    calibration: tuple[tuple[_Group, CalibrationDetector], ...]
+    confidence: tuple[tuple[_Group, ConfidenceDetector], ...]
+    ood: tuple[tuple[_Group, OodDetector], ...]
+    subject: str
+    false_alarm_rate: float
+
+
+class Promotion(Stored):
+    alias: str
+    version_before: str | None
+
+
+class BaselineFile(Stored):
+    model: Model | None
+    settings: dict[str, Any]
+    columns: tuple[Column, ...]
+    reading: Reading = Field(alias="output_spec")
+    reference: Reference
+    rules: Rules
+    data_name: str
+    has_profile: bool
+    promotion: Promotion | None
+    slice_values: dict[str, tuple[str, ...]]
+
+
+class Alarm(Stored):
+    kind: _Kind
+    finding: str
+    next: str
+    raised_at: int
+    group: int
+    effect: float
+
+
+class Bucket(Stored):
+    batches: int
+    first: str
+    number: int
+    sums: list[list[float]]
+
+
+class History(Stored):
+    buckets: tuple[Bucket, ...]
+
+
+class CheckpointFile(Stored):
+    histories: dict[_Kind, History]
+    alarms: tuple[Alarm, ...]
+
+
+class File(Stored):
+    run_id: str
+    path: str
+
+
+class Outcome(Stored):
+    verdict: str
+    summary: str
+    metrics: _Metrics
+    undefined: dict[str, str]
+
+
+class LabelTerms(Stored):
+    selective: bool
+    delay: float | None
+    as_of: int
+
+
+class Batch(Stored):
+    position: int
+    name: str
+    run_id: str
+    baseline: str
+    watched: int
+    time: int | None
+    order: int
+    revision: int
+    records: File
+    hashes: File | None
+    details: File
+    outcome: Outcome
+    evidence: dict[_Kind, list[list[float]]]
+    terms: LabelTerms
+    unlabelled_rows: int
+    first_gap: int | None
+    unsettled_since: int | None
+    alarms: tuple[Alarm, ...]
+    withdrawn: bool
+
+
+class PageFile(Stored):
+    batches: tuple[Batch, ...]
+
+
+class Options(Stored):
+    bins: int
+    resamples: int
+    seed: int
+
+
+class DetailsFile(Stored):
+    options: Options
+    provenance: dict[str, str]
+    ood_rows: list[dict[str, Any]]
+    notes: list[str]
+
+
+class Page(Stored):
+    batches: File
+    checkpoint: File
+    first: tuple[int, int]
+    last: tuple[int, int]
+    positions: tuple[int, int]
+    first_gap: int | None
+    unsettled_since: int | None
+
+
+class Segment(Stored):
+    file: File
+    entries: int
+
+
+class Catalogue(Stored):
+    timelines: dict[str, tuple[Page, ...]]
+    index: tuple[Segment, ...]
+    reference_index: tuple[Segment, ...]
+    reference_hashes: File | None
+    unindexed: tuple[int, ...]
+    last_position: int
+    first_position: int
+
+
+class RecentBatch(Stored):
+    name: str
+    run_id: str
+    position: int
+    watched: int
+    status: str
+    verdict: str
+    metrics: _Metrics
+
+
+class State(Stored):
+    baselines: tuple[str, ...]
+    alarms: dict[str, tuple[Alarm, ...]] = Field(alias="alarms_by_baseline")
+    incidents: dict[str, str]
+    batches: int
+    pending_rows: int
+    recent: tuple[RecentBatch, ...]
+    arrivals: tuple[int, ...]
+    redrawn_charts: str | None
+    catalogue: Catalogue | None
+
+
+class EventFile(Stored):
+    run_id: str
+    kind: str
+    key: str
+    previous: str
+    time: int
+    state: State
+    measured: tuple[int, ...]
+    restated: tuple[int, ...]
+    outcome: Outcome | None

@@ -1,1 +1,0 @@
-"""What each command does, told in the parts below it."""
