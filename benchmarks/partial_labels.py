@@ -4,12 +4,23 @@ import argparse
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
+import torch
 
-from benchmarks.streams import Stream, World
+from benchmarks.streams import SCALE, Stream, World
 from benchmarks.tables import print_header, print_row
+from calibmon.errors import Refused
+from calibmon.pipeline.trusting import LabelledPart, rows_to_learn_from
+from calibmon.recalibration.judging import try_correction
+from calibmon.scoring.output_spec import OutputSpec
+from calibmon.scoring.records import record_table, uncorrected_predictions
+from calibmon.serving.correction import Correction
+from calibmon.settings import Settings
+from calibmon.state.batch import LabelTerms
 
 BIASED = {"85% of positives, 35% of negatives": (0.35, 0.85), "the other way round": (0.85, 0.35)}
 AUDIT = 0.15
+SPEC = OutputSpec(SCALE, Correction("logits", (0, 1), 1, 0), "error")
 
 
 def alarms_falsely(world: World, rows: int, batches: int, seed: int) -> bool:
@@ -27,6 +38,23 @@ def alarms_while_labels_lag(world: World, rows: int, batches: int, seed: int) ->
     return False
 
 
+def registers(world: World, rows: int, batches: int, seed: int) -> bool:
+    """Tell whether `recalibrate --method auto` would register a version on such batches."""
+    random, parts = np.random.default_rng(seed), []
+    for batch in (world.draw(rows, random) for _ in range(batches)):
+        labels = pd.Series(batch.labels).astype(str).where(batch.labels >= 0)
+        table = record_table(
+            pd.DataFrame({"row": range(rows), "label": labels}), batch.scores.numpy()
+        )
+        parts.append(LabelledPart(table, LabelTerms(), 0))
+    try:
+        table = rows_to_learn_from(parts, SPEC)
+        usable = uncorrected_predictions(table, SPEC, torch.device("cpu")).with_known_labels()
+        return try_correction(usable, SPEC.correction, None, Settings(method="auto")).proved
+    except Refused:
+        return False
+
+
 def delay(world: World, rows: int, earlier: int, seed: int) -> int:
     stream = Stream(World(), seed)
     for _ in range(earlier):
@@ -42,12 +70,18 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.streams)
-    print_header("labelled", "rows a batch", "streams that alarm", "if only the newest batch lags")
+    print_header(
+        "labelled",
+        "rows a batch",
+        "streams that alarm",
+        "if only the newest batch lags",
+        "that register",
+    )
     for name, coverage in BIASED.items():
         for rows in (100, 400, 2_000):
             counts = (
                 sum(trial(World(coverage=coverage), rows, given.batches, seed) for seed in seeds)
-                for trial in (alarms_falsely, alarms_while_labels_lag)
+                for trial in (alarms_falsely, alarms_while_labels_lag, registers)
             )
             print_row(name, f"{rows:,}", *(f"{count} of {len(seeds)}" for count in counts))
     print_header("rows a batch", "batches before the shift", "audit", "as many rows, all labelled")

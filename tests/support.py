@@ -182,6 +182,14 @@ def runs_of(client, monitor, kind):
     )
 
 
+def delete_for_good(*run_ids):
+    for run_id in run_ids:
+        mlflow.MlflowClient().delete_run(run_id)
+    uri = mlflow.get_tracking_uri()
+    command = [PROGRAMS / "mlflow", "gc", "--backend-store-uri", uri, "--tracking-uri", uri]
+    subprocess.run(command, check=True, capture_output=True)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

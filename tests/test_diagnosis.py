@@ -99,7 +99,7 @@ def test_a_trifle_on_many_rows_is_no_fault(random):
 
 def test_only_negatives_so_far_is_no_fault(random):
     labels, p = binary(random, 2000)
-    assert diagnosis_of(np.where(labels, np.nan, 0), p).verdict == "too few rows"
+    assert diagnosis_of(np.where(labels, np.nan, 0), p).verdict == "waiting for labels"
     assert diagnosis_of(0 * labels, p).verdict == "too high"
 
 

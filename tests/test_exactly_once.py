@@ -14,8 +14,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import requests
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 import calibmon
+from calibmon.errors import TrackingUnavailable
+from calibmon.store.failures import failures_explained, unless_gone
+from calibmon.store.runs import Run
 from support import (
     ROOT,
     as_known,
@@ -326,3 +331,18 @@ def test_the_webhook_hears_of_each_incident_once(monitor, hook, monkeypatch, tmp
     assert not any(
         b"hook-s3cret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()
     )
+
+
+def test_an_outage_of_the_artifact_store_is_not_taken_for_a_deleted_file(
+    client, monitor, tmp_path, monkeypatch
+):
+    def away(*_):
+        raise requests.ConnectionError("Connection refused")
+
+    run = Run.open(monitor["run_id"])
+    with unless_gone():
+        run.download("data/absent.json", tmp_path)
+        pytest.fail("There is no such file.")
+    monkeypatch.setattr(LocalArtifactRepository, "download_artifacts", away)
+    with pytest.raises(TrackingUnavailable), failures_explained(), unless_gone():
+        run.download("data/event.json", tmp_path)

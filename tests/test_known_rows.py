@@ -1,5 +1,6 @@
 """A row is evidence once, however it is delivered; and equal rows that are separate all count."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from calibmon.monitor.new_files import new_files
 from calibmon.monitor.row_index import RowIndex, row_entries, with_entries
 from calibmon.scoring.row_keys import RowKeys
 from calibmon.store.files import MonitorFiles
+from calibmon.store.runs import Run
 from support import cli, free_port, loans, mlflow_server, runs_of, scored
 
 with_and_without_id = pytest.mark.parametrize("id_column", ["loan", None])
@@ -133,7 +135,7 @@ def test_rounded_scores_are_known_but_coarse_ones_under_reused_ids_are_not(saved
     )  # fmt: skip
     for day in range(7):
         random = np.random.default_rng(day)
-        today = pd.DataFrame({"id": range(200), "x": random.random(200)})
+        today = pd.DataFrame({"id": range(200), "x": 200 * day + np.arange(200)})
         today["p"] = (random.random(200) < 0.02) * 0.5
         assert counts(coarse.watch(today)) == [(200, 0)]
     assert counts(coarse.watch(today[::-1])) == [(0, 200)]
@@ -173,7 +175,7 @@ def test_chance_is_no_overlap_and_a_true_one_is_found(seed, values, is_sorted, i
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=40), st.integers(0, 100))
 def test_the_index_finds_what_a_dictionary_does(sizes, seed):
-    random, files = np.random.default_rng(seed), MonitorFiles(None)
+    random, files = np.random.default_rng(seed), MonitorFiles(Run(None, "", "root"))
     segments, held = (), []
     with pytest.MonkeyPatch.context() as patch, new_files(files, "run") as new:
         patch.setattr(row_index, "_CHUNK_ENTRIES", 50)
@@ -216,4 +218,5 @@ def test_a_remote_index_is_downloaded_once(empty_store, use_store, tmp_path):
             scored(400, seed=2)[:size].to_csv("export.csv", index=False)
             line = cli("watch --batch export.csv").one
     assert (line["metrics"]["rows"], line["known_rows"]) == (1, 320)
-    assert (tmp_path / "server.log").read_text().count("data/index.npy HTTP") <= 2 * 5
+    fetched = re.findall(r"GET (\S*index\.npy)", (tmp_path / "server.log").read_text())
+    assert len(fetched) == len(set(fetched)) >= 4

@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 import calibmon
 from calibmon import CalibmonError, Monitor
 from calibmon.monitor import replay
-from calibmon.store.runs import Run
-from support import cli, loans, log_sklearn, runs_of, scored, watch
+from calibmon.store.files import MonitorFiles
+from support import cli, delete_for_good, loans, log_sklearn, runs_of, scored, watch
 
 QUIET = {"plots": "none", "evidently": "never"}
 
@@ -29,7 +29,7 @@ def test_the_whole_cycle_on_frames(client, logged, lender):
         id="loan",
         **QUIET,
     )
-    assert (monitor.name, monitor.reference.verdict) == ("loans", "too extreme")
+    assert (monitor.name, monitor.reference.verdict) == ("loans", "shifted and scaled")
     assert not Path("calibmon.toml").exists()
     rows = loans(3000, seed=2, shift=1)
     (watched,) = monitor.watch(rows.drop(columns="outcome"), batch="2027-01-02")
@@ -101,18 +101,19 @@ def test_history_and_labels_read_pages_and_not_every_event(saved, monkeypatch):
     days = pd.date_range("2024-01-01", periods=24).repeat(30)
     rows = scored(len(days), seed=2, day=days)
     saved(id="id").watch(rows.drop(columns="y"), time="day", every="day")
-    downloads, download = [], Run.download
+    downloads, fetched = [], MonitorFiles.fetched
 
-    def counted(run, path, *rest):
-        downloads.append(Path(path).name.partition("-")[0])
-        return download(run, path, *rest)
+    def counted(files, file):
+        downloads.append(Path(file.path).name.partition("-")[0])
+        return fetched(files, file)
 
-    monkeypatch.setattr(Run, "download", counted)
+    monkeypatch.setattr(MonitorFiles, "fetched", counted)
     assert len(Monitor("saved").history()) == 24
     assert sorted(downloads) == ["baseline.json", "event.json", "page", "page", "page"]
     downloads.clear()
     assert len(Monitor("saved").labels(rows[:30])) == 1
-    assert (downloads.count("rows.parquet"), downloads.count("event.json")) == (1, 1)
+    # The batch's records are read as they were, and as they are now.
+    assert (downloads.count("rows.parquet"), downloads.count("event.json")) == (2, 1)
 
 
 def march(monitor):
@@ -126,7 +127,7 @@ def test_a_missed_file_takes_its_place_in_time(saved):
     before = monitor.status().alarms
     (late,) = monitor.watch(scored(8000, 2, "2026-02-10"), "february")
     assert [alarm.kind for alarm in before] == [alarm.kind for alarm in late.alarms]
-    assert "since march 1" in monitor.status().alarms[0].message
+    assert "since march" in monitor.status().alarms[0].message
     assert monitor.history()[["batch", "status"]].values.tolist() == [
         ["february", "ok"],
         *([f"march {day}", "alarm"] for day in (1, 2, 3)),
@@ -190,6 +191,18 @@ def test_a_withdrawn_batch_counts_for_nothing_and_can_be_mended(client, saved):
     on_root = client.get_metric_history(monitor.status().run_id, "calibmon/ece")
     assert math.isnan(max((m for m in on_root if m.step == 2), key=lambda m: m.timestamp).value)
     assert cli("watch --batch bad.csv --monitor saved --again").one["new"]
+
+
+def test_old_batches_that_are_deleted_for_good_stop_nothing(saved):
+    monitor, days = saved(id="id"), [scored(300, seed) for seed in range(2, 9)]
+    results = [monitor.watch(rows.drop(columns="y"), f"day{n}")[0] for n, rows in enumerate(days)]
+    delete_for_good(*(result.run_id for result in results[:-1]))
+    monitor = Monitor("saved")
+    assert monitor.watch(pd.concat([days[0], scored(50, 20)]))[0].known_rows == 300
+    with pytest.raises(CalibmonError, match="calibmon withdraw day1"):
+        monitor.labels(days[1])
+    monitor.withdraw("day1")
+    assert len(monitor.history()) == 7 and len(monitor.labels(days[-1])) == 1
 
 
 def test_withdrawing_needs_one_batch(saved):

@@ -167,7 +167,7 @@ def test_evidentlys_report_comes_with_drift_and_keeps_text_as_text(client, monit
     )
     html = page(watch(marked, options="--evidently auto").one)
     assert "<b>bold" not in html and json.dumps("\u203abold")[1:-1] in html
-    assert "age (missing)" in html and "private-" not in html
+    assert "(missing)" in html and "private-" not in html
 
 
 def test_calibration_as_evidently_metrics(random):

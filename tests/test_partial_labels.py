@@ -150,7 +150,7 @@ def test_under_label_delay_old_rows_count_with_their_gaps(saved):
     old, young = (scored(4000, age, days_ago(age), intercept=0.8) for age in (40, 10))
     monitor.watch(old.drop(columns="y"), "old")
     monitor.watch(young.drop(columns="y"), "young")
-    some = pd.concat([old, young]).query("p > 0.3")
+    some = pd.concat([old, young]).query("p > 0.5")
     assert [each.verdict for each in monitor.labels(some)] == [WAITING] * 2
     assert not monitor.status().alarms
     assert [each.verdict for each in monitor.labels(some, label_delay=30)] == ["too low", WAITING]

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -69,3 +70,19 @@ def test_a_bin_beyond_the_log_odds_axes_is_not_drawn_as_if_on_them():
     fits = (true > axes.get_xlim()[0]) & (true < axes.get_xlim()[1])
     assert 0 < len(dots) < len(true) == len(dots) + sum(map(len, arrows))
     assert list(dots) == pytest.approx(true[fits])
+
+
+def test_nothing_that_a_batch_stores_holds_its_input_values(client, monitor):
+    rows = loans(120, seed=2)
+    rows["income"] = (rows["income"] * 30 + 0.137).round(3)
+    line = watch(rows, options="--evidently auto").one
+    folder = files_of(client, line)
+    assert "income" in (folder / "evidently.html").read_text() and line["status"] == "alarm"
+    catalogue = Path(client.download_artifacts(cli("status").one["run_id"], ""))
+    files = [file for own in (folder, catalogue) for file in own.rglob("*") if file.is_file()]
+    stored = [
+        gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files
+    ]
+    for value in rows["income"]:
+        spellings = (repr(value).encode(), np.float64(value).tobytes())
+        assert not any(spelling in content for spelling in spellings for content in stored)

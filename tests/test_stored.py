@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sqlite3
 import subprocess
 import zipfile
@@ -19,7 +20,7 @@ from pytest import approx
 import calibmon
 from calibmon.serving.versions import FORMAT_VERSION
 from calibmon.store import formats, schema
-from support import PROGRAMS, ROOT, cli, runs_of
+from support import PROGRAMS, ROOT, cli, delete_for_good, runs_of
 
 # New runs get new ids and times, and wording is free to improve.
 FREE = {"run_id", "links", "watched", "message", "reason", "undefined", "overdue"}
@@ -98,6 +99,14 @@ def test_reading_format_1_writes_nothing_and_an_upgrade_changes_no_answer(unpack
     assert monitor.withdraw("second.csv").status == "ok"
 
 
+def test_format_1_carries_on_without_a_batch_that_was_deleted_for_good(unpack):
+    unpack(1)
+    first = runs_of(mlflow.MlflowClient(), "saved", "batch")[0]
+    delete_for_good(first.info.run_id)
+    assert cli("watch --monitor saved --batch more.csv").one["new"]
+    assert calibmon.Monitor("saved").history()["batch"].tolist() == ["more.csv", "2026-03-02"]
+
+
 def test_a_monitor_in_format_1_knows_its_own_init_and_its_periods(unpack):
     unpack(1)
     same = cli(
@@ -173,10 +182,11 @@ def test_each_kind_of_file_is_refused_in_a_newer_format(unpack):
         "held_out.parquet": "promote",
     }
     stored = {
-        file: "details" if "details" in str(file) else file.name.partition("-")[0]
+        file: re.sub(r"-.*|(?<=details).*", "", file.name)
         for file in Path("mlruns").rglob("*.*")
         # An array of the index is read only through the event that names it.
-        if file.parent.name in ("data", "details", "calibrated") and file.suffix != ".npy"
+        if (file.parent.name in ("data", "calibrated") or "catalogue" in file.parts)
+        and file.suffix != ".npy"
     }
     assert set(stored.values()) == readers.keys()
     for name, command in readers.items():

@@ -106,8 +106,7 @@ class CalibrationDetector:
         if not windows[:, _TRUSTED.stop :].any():
             return self._test_line(trusted)
         pooled, leans = trusted + partial, windows[:, _LEAN]
-        shift = partial_labels.least_explaining(Change.of(pooled).shift)
-        selection = partial_labels.selection_for(shift, pooled, partial)
+        selection = partial_labels.selection_for(Change.of(pooled).shift, pooled, partial)
         # Favouring an outcome shifts the line, but does not tilt it.
         has_shift = partial_labels.rules_out(selection, leans)[:, None]
         audited = np.where(has_shift, pooled, without_shift(pooled))

@@ -213,7 +213,7 @@ def recalibrate(console: Console, given: dict[str, Any], data: Path | None) -> i
     if _names_no_monitor(given):
         outcome = recalibrate_alone(parse_settings(given), Source.of(data) if data else None)
     else:
-        outcome = _monitor(given).recalibrate(data)
+        outcome = _monitor(given).recalibrate(data, name=given.get("name"))
     console.show_result(outcome)
     if outcome.registered and "monitor" in given:
         console.show("Next: calibmon promote")
@@ -228,7 +228,7 @@ def recalibrate(console: Console, given: dict[str, Any], data: Path | None) -> i
 @command_body
 def promote(console: Console, given: dict[str, Any], version: str | None) -> int:
     """Point an alias, and the monitor, at the calibrated version."""
-    moved = _monitor(given).promote(version)
+    moved = _monitor(given).promote(version, name=given.get("name"))
     console.show(f"{moved} Undo with: calibmon rollback", moved.to_dict())
     return OK
 
@@ -251,7 +251,8 @@ def _monitor(given: dict[str, Any]) -> "calibmon.Monitor":
         raise CalibmonError(
             "No monitor is chosen. Run calibmon init in this folder, or give --monitor NAME."
         )
-    return calibmon.Monitor(given["monitor"], **given)
+    # The setting `name` is a registered model's here, and goes to the methods that take it.
+    return calibmon.Monitor(given["monitor"], **{k: v for k, v in given.items() if k != "name"})
 
 
 def _collect_garbage_from_now() -> None:

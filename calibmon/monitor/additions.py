@@ -27,6 +27,7 @@ from calibmon.state.batch import Batch, BatchDetails, FileRef, LabelTerms
 from calibmon.state.events import Event, State
 from calibmon.stats.classes import UNKNOWN, UNLABELLED
 from calibmon.stats.summary import HIGH_CONFIDENCE
+from calibmon.store.failures import gone_explained, unless_gone
 from calibmon.store.formats import DETAILS_FILE, HASHES_FILE, ROWS_FILE
 
 
@@ -132,9 +133,9 @@ class _Plan:
             time=time,
             order=self._timeline.last_order if time is None else time,
             revision=0,
-            records=rows.uploaded or files.add_copy(ROWS_FILE, rows.stored.records.path),
-            hashes=None if hashes is None else files.add_array(HASHES_FILE, hashes),
-            details=files.add(DETAILS_FILE, self._details(rows)),
+            records=rows.uploaded or files.add_copy(files.own(ROWS_FILE), rows.stored.records.path),
+            hashes=None if hashes is None else files.add_array(files.own(HASHES_FILE), hashes),
+            details=files.add(files.own(DETAILS_FILE), self._details(rows)),
             terms=LabelTerms().with_rows(self._settings, self._now),
         )
 
@@ -149,7 +150,11 @@ class _Plan:
     def _grown(self, period: Batch, rows: ScoredRows) -> Batch:
         """Return a period's batch with the new rows after its own."""
         files, folder = self._draft.files, self.changes.folder_of(period.run_id)
-        with scratch() as temporary, files.stored.fetched(period.records) as earlier:
+        with (
+            scratch() as temporary,
+            gone_explained(period.name),
+            files.stored.fetched(period.records) as earlier,
+        ):
             paths = earlier, rows.stored.records.path
             shared = [name for name in column_names(paths[0]) if name in column_names(paths[1])]
             tables = itertools.chain(*map(read_tables, paths))
@@ -164,16 +169,16 @@ class _Plan:
         )
         return replace(
             batch,
-            details=files.add(folder + DETAILS_FILE, details),
-            hashes=self._joined_hashes(period, rows, folder + HASHES_FILE),
+            details=files.add(files.own(folder + DETAILS_FILE), details),
+            hashes=self._joined_hashes(period, rows, files.own(folder + HASHES_FILE)),
         )
 
-    def _joined_hashes(self, period: Batch, rows: ScoredRows, path: str) -> FileRef | None:
+    def _joined_hashes(self, period: Batch, rows: ScoredRows, file: FileRef) -> FileRef | None:
         assert rows.stored.keys is not None
         if period.hashes is None or (new := hashes_to_keep(rows.stored.keys)) is None:
             return None
         with self._monitor.files.fetched(period.hashes) as earlier:
-            return self._draft.files.add_array(path, np.concatenate([np.load(earlier), new]))
+            return self._draft.files.add_array(file, np.concatenate([np.load(earlier), new]))
 
     def _with_labels_of_known_rows(self) -> dict[int, Batch]:
         """Return the earlier batches whose gaps the delivery fills. It corrects no label."""
@@ -190,7 +195,11 @@ class _Plan:
             labels = pd.Series(keys.labels[rows], index=known.rows[rows]).map(names)
             new = NewLabels(labels[~labels.index.duplicated()], fill_only=True)
             terms = batch.terms.with_rows(self._settings, self._now)
-            with scratch() as folder, self._monitor.files.fetched(batch.records) as path:
+            with (
+                unless_gone(),
+                scratch() as folder,
+                self._monitor.files.fetched(batch.records) as path,
+            ):
                 counts = new.apply(path, records := folder / "rows.parquet", spec, batch.watched)
                 if counts.changes or batch.is_affected_by(terms):
                     relabelled[position] = self.changes.revised(batch, terms, records)

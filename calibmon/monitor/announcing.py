@@ -1,8 +1,9 @@
 """Showing a committed event in the UI. Every step can be repeated, by any process."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
+from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.monitor.status import status_document
 from calibmon.monitor.upgrade import timeline_of
 from calibmon.pipeline.publishing import STATUS_TAG, Publication, links_for, publish
@@ -14,6 +15,7 @@ from calibmon.store.runs import DESCRIPTION, FileContents, Run
 
 STAGED = "batches"  # where an event keeps the new files of each earlier batch that it changes
 DESCRIPTION_FILE = "description.md"
+_REDRAWN = (*RECENT_METRICS, "accuracy", "auroc", "log_loss", "alarms")
 _WITHDRAWN = "**Withdrawn.** This batch counts towards no alarm, chart or correction."
 
 
@@ -27,11 +29,11 @@ def announce(ledger: Ledger, event: Event) -> None:
         points = {each.position: _points(each, each.position in event.measured) for each in batches}
         root.log_series(points, event.time)
         if event.kind == "withdrawal":
-            _redraw_charts(root.sibling(event.run_id), timeline.batches(), event.time)
+            _redraw_charts(root.sibling(event.run_id), timeline.batches(), event.time, None)
         elif state.redrawn_charts and points:
             charts = root.sibling(state.redrawn_charts)
             if not charts.is_deleted():
-                charts.log_series(points, event.time)
+                _redraw_charts(charts, batches, event.time, event.measured)
     document = status_document(ledger, state)
     root.log_facts({}, {STATUS_TAG: state.status, DESCRIPTION: as_markdown(document)})
     ledger.mark_published(event)
@@ -47,9 +49,16 @@ def _points(batch: Batch, with_metrics: bool) -> dict[str, float]:
     return dict.fromkeys(points, math.nan) if batch.withdrawn else points
 
 
-def _redraw_charts(run: Run, batches: Iterable[Batch], time: int) -> None:
-    """Chart the history afresh, since MLflow cannot take a point out of a run."""
-    run.log_series({b.position: _points(b, True) for b in batches if not b.withdrawn}, time)
+def _redraw_charts(
+    run: Run, batches: Iterable[Batch], time: int, measured: Container[int] | None
+) -> None:
+    """Chart the main metrics in a run of their own, since MLflow cannot take a point out of one."""
+    series = {}
+    for batch in batches:
+        if not batch.withdrawn:
+            points = _points(batch, measured is None or batch.position in measured)
+            series[batch.position] = {name: points[name] for name in _REDRAWN if name in points}
+    run.log_series(series, time)
 
 
 def _update_run(ledger: Ledger, event: Event, batch: Batch) -> None:

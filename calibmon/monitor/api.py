@@ -40,7 +40,7 @@ class Monitor:
     call win over those of the constructor, and both over what the monitor stores.
     """
 
-    def __init__(self, name: str, /, **settings: Any) -> None:
+    def __init__(self, name: str, **settings: Any) -> None:
         """Open a monitor that exists in the tracking store that MLflow is set to."""
         with failures_explained():
             self._monitor = OpenMonitor.open(settings | {"monitor": name})

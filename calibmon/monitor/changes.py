@@ -52,7 +52,7 @@ class Changes:
         """Return an earlier batch's next revision, which is still to be measured."""
         path, file = self.folder_of(batch.run_id) + ROWS_FILE, batch.records
         if records is not None:
-            file = self._draft.files.add_copy(path, records)
+            file = self._draft.files.add_copy(self._draft.files.own(path), records)
         return replace(batch, revision=batch.revision + 1, terms=terms, records=file)
 
     def measure(
@@ -120,7 +120,7 @@ class Changes:
             )
         if folder := self.folder_of(batch.run_id):
             staged = publication.with_files({DESCRIPTION_FILE: publication.description.encode()})
-            write_files(draft.files.folder / folder, staged.files)
+            write_files(draft.files.path(draft.files.own(folder)), staged.files)
             return
         changing = _CHANGING_IN_A_PERIOD if settings.every else _CHANGING
         params = {name: value for name, value in publication.params.items() if name not in changing}

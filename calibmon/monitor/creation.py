@@ -121,7 +121,9 @@ def _afresh(state: State, draft: Draft, rows: ScoredRows) -> State:
     catalogue = replace(
         state.catalogued,
         reference_index=with_entries((), entries, files),
-        reference_hashes=None if hashes is None else files.add_array(HASHES_FILE, hashes),
+        reference_hashes=None
+        if hashes is None
+        else files.add_array(files.own(HASHES_FILE), hashes),
         first_position=state.catalogued.last_position + 1,
     )
     return replace(state, baselines=(draft.run.id,), catalogue=catalogue)

@@ -46,8 +46,9 @@ class Draft:
             restated=tuple(restated),
             outcome=outcome,
         )
-        self.files.add(EVENT_FILE, event)
-        self.run.upload(self.files.folder)
+        self.files.add(self.files.own(EVENT_FILE), event)
+        for folder in self.files.folder.iterdir():
+            self.ledger.files.upload(folder.name, folder)
         if self.ledger.commit(event):
             self.event = event
 

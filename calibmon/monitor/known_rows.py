@@ -14,6 +14,7 @@ from calibmon.scoring.row_keys import RowKeys
 from calibmon.state.batch import Batch
 from calibmon.state.events import Catalogue
 from calibmon.stats.arrays import Array
+from calibmon.store.failures import unless_gone
 from calibmon.store.files import MonitorFiles
 
 NEW = -1
@@ -102,20 +103,28 @@ class RowFinder:
             return
         places, delivery = np.flatnonzero(keys.ids == 0), overlap.Delivery(hashes)
         for position in counted:
-            batch = None if position == REFERENCE else self._timeline.batch(position)
-            file = batch.hashes if batch else self._catalogue.reference_hashes
-            if file is not None:
-                with self._files.fetched(file) as path:
-                    earlier, among = np.load(path, allow_pickle=False), delivery
-            elif batch is not None:  # Format 1 kept no hashes, so the scores stand in.
-                earlier, among = self._score_hashes(batch), overlap.Delivery(_score_hashes(keys))
-            else:
-                continue
-            rows, at = among.take(earlier, is_same_file=batch is not None and batch.name == name)
-            # A format that keeps fewer digits changes the hash of a row here and there.
-            if len(earlier) == len(places) and len(at) >= _NEARLY_ALL * len(places):
-                known.positions[places[known.positions[places] == NEW]] = REPEATED
-            known.positions[places[at]], known.rows[places[at]] = position, rows
+            with unless_gone():
+                rows, at, size = self._overlap(position, keys, name, delivery)
+                # A format that keeps fewer digits changes the hash of a row here and there.
+                if size == len(places) and len(at) >= _NEARLY_ALL * size:
+                    known.positions[places[known.positions[places] == NEW]] = REPEATED
+                known.positions[places[at]], known.rows[places[at]] = position, rows
+
+    def _overlap(
+        self, position: int, keys: RowKeys, name: str, delivery: overlap.Delivery
+    ) -> tuple[Array, Array, int]:
+        """Return an earlier batch's rows that have come again, their places, and its size."""
+        batch = None if position == REFERENCE else self._timeline.batch(position)
+        if file := batch.hashes if batch else self._catalogue.reference_hashes:
+            with self._files.fetched(file) as path:
+                earlier = np.load(path, allow_pickle=False)
+        else:  # Format 1 kept no hashes, so the scores of a period's batch stand in.
+            assert batch is not None
+            earlier, delivery = (
+                self._score_hashes(batch),
+                overlap.Delivery(_score_hashes(keys)[keys.ids == 0]),
+            )
+        return *delivery.take(earlier, batch is not None and batch.name == name), len(earlier)
 
     def _candidates(self, hashes: Array) -> set[int]:
         found = Matches.joined([self._index.find(marks) for marks in overlap.marks_in(hashes)])
@@ -133,7 +142,7 @@ def _without_id(keys: RowKeys) -> Array:
 
 
 def _score_hashes(keys: RowKeys) -> Array:
-    return mixed(keys.scores[keys.ids == 0].view(np.uint32).astype(np.uint64))
+    return mixed(keys.scores.view(np.uint32).astype(np.uint64)) * (keys.ids == 0)
 
 
 def _with_same_scores(found: Matches, keys: RowKeys) -> Matches:

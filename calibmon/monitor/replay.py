@@ -156,11 +156,11 @@ class _Replay:
 
 
 def _write_batches(new: NewFiles, batches: Sequence[Batch]) -> FileRef:
-    return new.add(f"data/page-{batches[0].position}.json.gz", PageOfBatches(tuple(batches)))
+    return new.add(new.shared(f"page-{batches[0].position}.json.gz"), PageOfBatches(tuple(batches)))
 
 
 def _write_checkpoint(new: NewFiles, batches: Sequence[Batch], after: AlarmState) -> FileRef:
-    return new.add(f"data/checkpoint-{batches[0].position}.json.gz", after)
+    return new.add(new.shared(f"checkpoint-{batches[0].position}.json.gz"), after)
 
 
 def _page(batches: Sequence[Batch], file: FileRef, checkpoint: FileRef) -> Page:

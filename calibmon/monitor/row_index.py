@@ -154,8 +154,8 @@ def with_entries(
         newer += segments[at].entries
         if is_small and newer <= _LARGEST_MERGE:
             kept, total = at, newer
-    file, path = new.place(f"data/{name}.npy")
-    merged = np.lib.format.open_memmap(path, "w+", np.uint64, (3, total))
+    file = new.shared(f"{name}.npy")
+    merged = np.lib.format.open_memmap(new.path(file), "w+", np.uint64, (3, total))
     _merge(entries, [new.stored.array(segment.file) for segment in segments[kept:]], merged)
     merged.flush()
     return (*segments[:kept], Segment(file, total))

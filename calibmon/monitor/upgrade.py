@@ -6,7 +6,7 @@ that it stored is changed: the catalogue goes into an event of its own.
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from calibmon.state.batch import Batch, BatchDetails, FileRef
 from calibmon.state.events import Catalogue, Event, Page, PageOfBatches
 from calibmon.stats.arrays import Array
 from calibmon.store import formats, migrations
-from calibmon.store.failures import Gone, gone_explained
+from calibmon.store.failures import unless_gone
 from calibmon.store.ledger import Ledger
 
 
@@ -38,14 +38,20 @@ def timeline_of(ledger: Ledger, event: Event) -> Iterator[Timeline]:
 def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
     """Gather the batches in their order of arrival, which their alarms rest on."""
     entries: dict[int, Any] = {}
+    ages: dict[int, tuple[int, int]] = {}
     index: list[Array] = []
-    standings, first_position = None, 1
+    standings, first_position = {}, 1
     for event in ledger.as_written(head):
-        standings = event["state"]["standings"] if standings is None else standings
-        entries = {entry["position"]: entry for entry in event["entries"]} | entries
+        # The order of events follows from their batches, and among those of labels from the clock.
+        age = event["state"]["batches"], event["time"] * (event["kind"] == "labels")
+        for entry in event["entries"]:
+            if age > ages.get(entry["position"], (0, 0)):
+                entries[entry["position"]], ages[entry["position"]] = entry, age
         if event["kind"] == "batch":
             index.append(digest_entry(event["key"], event["entries"][0]["position"]))
-        elif event["run_id"] == head.state.reference_id:
+        if event["run_id"] == head.run_id:
+            standings = event["state"]["standings"]
+        if event["run_id"] == head.state.reference_id:
             first_position = event["state"]["batches"] + 1
     by_baseline: dict[str, list[Batch]] = {}
     order = Timeline(new.stored, Catalogue()).last_order
@@ -54,7 +60,6 @@ def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
         order = order if batch.time is None else max(order, batch.time)
         by_baseline.setdefault(batch.baseline, []).append(replace(batch, order=order))
         index += rows
-    assert standings is not None
     return Catalogue(
         timelines={
             baseline: _pages(batches, entries, standings[baseline], new)
@@ -62,7 +67,7 @@ def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
         },
         index=with_entries((), index, new),
         reference_index=with_entries((), _reference_entries(ledger, head), new, "reference-index"),
-        last_position=len(entries),
+        last_position=head.state.batches,
         first_position=first_position,
     )
 
@@ -70,11 +75,11 @@ def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
 def _batch(entry: Any, new: NewFiles) -> tuple[Batch, list[Array]]:
     """Return a batch, and the index entries of its rows."""
     details = formats.from_stored(migrations.details_from_1(entry), BatchDetails)
-    file = new.add(f"data/details/{entry['position']}.json", details)
+    file = new.add(new.shared(f"details-{entry['position']}.json"), details)
     fields = {"batches": [migrations.batch_from_1(entry, vars(file))]}
     (batch,) = formats.from_stored(fields, PageOfBatches).batches
-    spec = new.stored.baseline(batch.baseline).output_spec
-    with suppress(Gone), gone_explained(batch.name), new.stored.fetched(batch.records) as path:
+    with unless_gone(), new.stored.fetched(batch.records) as path:
+        spec = new.stored.baseline(batch.baseline).output_spec
         times = RowTimes.read(path, spec)
         dated = times or RowTimes.at(batch.watched, batch.unlabelled_rows, batch.unlabelled_rows)
         gap = dated.first_gap_after(None)

@@ -28,7 +28,7 @@ _UNEVEN_LEVEL = 0.001
 _MOST_BANDS = 10
 _ROWS_PER_BAND = 10
 _SIGNIFICANCE = 0.01
-_RULED_OUT_ERRORS = 2.5
+_SUPPORT = 3.0
 _TILT_ERRORS = 4.0
 _NO_DEPARTURE = 2.0  # the mean of the score statistic of calibrated rows
 
@@ -94,6 +94,10 @@ class Lean:
     def coverage(self) -> Array:
         return ratio(self.sums[..., 4], self.sums[..., 5])
 
+    @property
+    def coverage_error(self) -> Array:
+        return np.sqrt(ratio(self.coverage * (1 - self.coverage), self.sums[..., 5]))
+
     def errors_from(self, selection: Array | float) -> Array:
         """Return by how many standard errors the lean exceeds what a selection would cause.
 
@@ -104,9 +108,9 @@ class Lean:
         expected = sensitivity * favour / (1 + favour * ratio(chance, sensitivity))
         return ratio(excess - expected, np.sqrt(variance))
 
-    def errors_short_of(self, selection: Array | float) -> Array:
-        """Return by how many standard errors the lean is too small for such a selection."""
-        return -np.sign(selection) * self.errors_from(selection)
+    def support_for_an_audit(self, selection: Array | float) -> Array:
+        """Return the log likelihood ratio of a random audit against such a selection."""
+        return (self.errors_from(selection) ** 2 - self.errors_from(0.0) ** 2) / 2
 
 
 def summarise_gaps(predictions: Predictions) -> dict[Group, Gaps]:
@@ -222,7 +226,7 @@ class GapTest:
         """Tell whether there is a tilt, or a shift that the even coverage vouches for."""
         shift = self._score[0] / self._seen[0, 0]
         tilt = (self._statistic - shift * self._score[0]) / self._unit
-        is_ruled_out = Lean(self._gaps.lean()).errors_short_of(shift) > _RULED_OUT_ERRORS
+        is_ruled_out = Lean(self._gaps.lean()).support_for_an_audit(shift) > _SUPPORT
         return bool(is_ruled_out or tilt > _TILT_ERRORS**2)
 
 

@@ -46,8 +46,14 @@ def failures_explained() -> Iterator[None]:
         raise explained from None
 
 
-class Gone(CalibmonError):
-    """A stored file has been deleted for good."""
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Skip the rest of a block that meets a run or a file that has been deleted for good."""
+    try:
+        yield
+    except MlflowException as error:
+        if not is_missing(error):
+            raise
 
 
 @contextmanager
@@ -58,7 +64,7 @@ def gone_explained(name: str) -> Iterator[None]:
     except MlflowException as error:
         if not is_missing(error):
             raise
-        raise Gone(
+        raise CalibmonError(
             f"The stored rows of {name} have been deleted. To go on without that batch: calibmon "
             f"withdraw {shlex.quote(name)}"
         ) from None

@@ -30,9 +30,9 @@ _CACHE_SECONDS = 7 * 86_400
 
 class MonitorFiles:
     def __init__(self, root: Run) -> None:
-        self._root = root
+        self._root, self.root_id = root, root.id
         self._read: LRUCache[FileRef, Any] = LRUCache(_KEPT_FILES)
-        self._drafts: dict[str, Path] = {}
+        self._drafts: list[Path] = []
 
     def read(self, file: FileRef, kind: type[Live]) -> Live:
         if file not in self._read:
@@ -76,23 +76,32 @@ class MonitorFiles:
         return self._read[file]
 
     @contextmanager
-    def drafting(self, run_id: str, folder: Path) -> Iterator[None]:
-        """Read a run's files from `folder` while they have not been uploaded."""
-        self._drafts[run_id] = folder
+    def drafting(self, folder: Path) -> Iterator[None]:
+        """Read files from `folder`, which has a folder for each run, before they are uploaded."""
+        self._drafts.append(folder)
         try:
             yield
         finally:
-            del self._drafts[run_id]
+            self._drafts.remove(folder)
+
+    def upload(self, run_id: str, folder: Path) -> None:
+        if run_id == self.root_id and self._root_folder is not None:
+            shutil.copytree(folder, self._root_folder, dirs_exist_ok=True)
+        else:
+            self._root.sibling(run_id).upload(folder)
 
     def _in_place(self, file: FileRef) -> Path | None:
-        if file.run_id in self._drafts:
-            return self._drafts[file.run_id] / file.path
-        return self._root.sibling(file.run_id).download(file.path) if self._is_local else None
+        """Find a file in a draft or a local store, where it need not be copied to be read."""
+        folders = [draft / file.run_id for draft in self._drafts]
+        if self._root_folder is not None:
+            # MLflow keeps each run's artifacts in EXPERIMENT/RUN/artifacts.
+            folders.append(self._root_folder.parents[1] / file.run_id / self._root_folder.name)
+        return next((path for own in folders if (path := own / file.path).exists()), None)
 
     def _kept(self, file: FileRef, folder: Path) -> Path:
         if path := self._in_place(file):
             return path
-        path = folder / f"{file.run_id}-{Path(file.path).name}"
+        path = folder / "-".join([file.run_id, *file.path.split("/")])
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=folder) as draft:
                 self._root.sibling(file.run_id).download(file.path, Path(draft)).replace(path)
@@ -100,8 +109,8 @@ class MonitorFiles:
         return path
 
     @cached_property
-    def _is_local(self) -> bool:
-        return self._root.has_local_artifacts()
+    def _root_folder(self) -> Path | None:
+        return self._root.local_folder()
 
     @cached_property
     def _private_folder(self) -> tempfile.TemporaryDirectory[str]:

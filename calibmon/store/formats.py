@@ -17,6 +17,7 @@ from calibmon.state.events import Event, PageOfBatches
 from calibmon.store import migrations, schema
 
 BASELINE_FILE = "data/baseline.json"
+CATALOGUE = "catalogue"  # the folder of the monitor's own run that holds pages and the index
 DETAILS_FILE = "data/details.json"
 EVENT_FILE = "data/event.json"
 HASHES_FILE = "data/hashes.npy"

@@ -7,7 +7,6 @@ committed counts for nothing. A committed run is marked finished once it has bee
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
@@ -19,7 +18,7 @@ from calibmon.errors import CalibmonError, nearest
 from calibmon.state.batch import FileRef
 from calibmon.state.events import Event, EventKind
 from calibmon.store import formats
-from calibmon.store.failures import is_missing
+from calibmon.store.failures import is_missing, unless_gone
 from calibmon.store.files import MonitorFiles
 from calibmon.store.runs import Run, experiment_id
 from calibmon.store.tracking import machine_lock
@@ -83,26 +82,21 @@ class Ledger:
         return self._last, run.info.status == "FINISHED"
 
     def read(self, run_id: str) -> Event:
-        with self._event_file(run_id) as path:
-            return formats.read(path, Event)
+        with unless_gone():
+            return self.files.read(FileRef(run_id, formats.EVENT_FILE), Event)
+        raise self._broken()
 
     def as_written(self, head: Event) -> Iterator[dict[str, Any]]:
-        """Give the unmigrated fields of every event, newest first."""
-        run_id = head.run_id
-        while run_id != self.root.id:
-            with self._event_file(run_id) as path:
-                yield (fields := formats.read_as_written(path))
-            run_id = fields["previous"]
+        """Give the unmigrated fields of each batch's and labels file's event that is still there.
 
-    @contextmanager
-    def _event_file(self, run_id: str) -> Iterator[Path]:
-        try:
-            with self.files.fetched(FileRef(run_id, formats.EVENT_FILE)) as path:
-                yield path
-        except MlflowException as error:
-            if not is_missing(error):
-                raise
-            raise self._broken() from None
+        They are searched for, since a run that is gone breaks the chain.
+        """
+        found = (run.info.run_id for kind in ("batch", "labels") for run in self.search(kind))
+        for run_id in {head.run_id, head.state.reference_id, *found}:
+            with unless_gone(), self.files.fetched(FileRef(run_id, formats.EVENT_FILE)) as path:
+                fields = formats.read_as_written(path)
+                if fields["format_version"] == 1:
+                    yield fields
 
     def begin(self, kind: str, name: str, key: str = "") -> Run:
         tags = {

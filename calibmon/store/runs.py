@@ -10,11 +10,13 @@ from pathlib import Path, PurePosixPath
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, LoggedModelInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
 from calibmon.errors import CalibmonError
 from calibmon.scratch import scratch
-from calibmon.store.tracking import connect, run_link
+from calibmon.store.failures import is_missing, unless_gone
+from calibmon.store.tracking import connect, quietly, run_link
 
 PREFIX = "calibmon/"
 DESCRIPTION = "mlflow.note.content"
@@ -145,15 +147,26 @@ class Run:
             write_files(folder, files)
             self.upload(folder, under or None)
 
-    def download(self, path: str, folder: Path | None = None) -> Path:
-        """Copy an artifact to `folder`. Without one, a local store gives the artifact itself."""
-        if folder is None:
-            return Path(self.client.download_artifacts(self.id, path))
+    def download(self, path: str, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
-        return Path(self.client.download_artifacts(self.id, path, str(folder)))
+        try:
+            with quietly():
+                return Path(self.client.download_artifacts(self.id, path, str(folder)))
+        except MlflowException as error:
+            # MLflow says that a file does not exist whatever the cause, an outage included.
+            if is_missing(error) and error.__cause__ is not None and self._has_artifact(path):
+                raise error.__cause__ from None
+            raise
 
-    def has_local_artifacts(self) -> bool:
-        return is_local_uri(self.artifact_uri(), is_tracking_or_registry_uri=False)
+    def _has_artifact(self, path: str) -> bool:
+        listed = self.client.list_artifacts(self.id, path.rpartition("/")[0] or None)
+        return any(each.path == path for each in listed)
+
+    def local_folder(self) -> Path | None:
+        """Return the folder of the run's artifacts, if they are on this machine."""
+        uri = self.artifact_uri()
+        is_local = is_local_uri(uri, is_tracking_or_registry_uri=False)
+        return Path(local_file_uri_to_path(uri)) if is_local else None
 
     def artifact_uri(self) -> str:
         return self.client.get_run(self.id).info.artifact_uri
@@ -171,7 +184,9 @@ class Run:
         return [each.profile or "" for each in logged if each.digest == digest]
 
     def is_deleted(self) -> bool:
-        return self.client.get_run(self.id).info.lifecycle_stage != "active"
+        with unless_gone():
+            return self.client.get_run(self.id).info.lifecycle_stage != "active"
+        return True
 
     def delete(self) -> None:
         self.client.delete_run(self.id)
@@ -188,7 +203,8 @@ class Run:
         return True
 
     def finish(self, status: str = "FINISHED") -> None:
-        self.client.set_terminated(self.id, status)
+        with quietly():
+            self.client.set_terminated(self.id, status)
 
 
 def write_files(folder: Path, files: FileContents) -> None:

@@ -4,8 +4,8 @@ import getpass
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +18,11 @@ from mlflow.utils.uri import is_local_uri
 
 from calibmon.credentials import without_credentials
 
+_QUIET = {
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
 
 def connect() -> MlflowClient:
     uri = mlflow.get_tracking_uri()
@@ -29,6 +34,18 @@ def connect() -> MlflowClient:
         # MLflow would retry a wrong password or an absent database for minutes.
         sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
     return MlflowClient()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep MLflow from narrating calibmon's own files and runs, unless the user has asked it to."""
+    added = {name: value for name, value in _QUIET.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def tracking_uri() -> str:
