@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.streams import Stream, World
+from calibmon.alarms.calibration import CalibrationDetector
 from calibmon.alarms.history import History
+from calibmon.stats.grouping import WHOLE
+from calibmon.stats.measure import Summaries
+from calibmon.stats.summary import summarise
 
 
 def kinds(state):
@@ -91,6 +95,17 @@ def test_one_bad_slice_is_found_and_named():
     stream = Stream(World(groups=12), 0, reference_rows=24_000)
     (alarm,) = stream.run(World(groups=12, first_group_shift=1.0), 6000, 3).alarms
     assert "only in group = 0" in alarm.message
+
+
+@given(st.integers(0, 10**6), st.floats(-1, 1), st.sampled_from([(1, 1), (0.2, 0.2), (0.7, 1)]))
+def test_the_quick_bound_hides_no_finding(seed, shift, coverage):
+    random, world = np.random.default_rng(seed), World(intercept=shift, coverage=coverage)
+    detector = CalibrationDetector.of(summarise(World().draw(2000, random), 12))
+    batches = [Summaries.of(world.draw(500, random), 12) for _ in range(4)]
+    windows = np.cumsum([detector.evidence(each, WHOLE) for each in batches], axis=0)
+    found = detector.test(windows)
+    material = found.p_value[found.effect >= detector.material]
+    assert all(detector.could_alarm(windows, 1.001 * p_value) for p_value in material)
 
 
 @given(st.integers(1, 700))

@@ -1,5 +1,6 @@
 """Has calibration become worse than on the reference?"""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -17,6 +18,7 @@ from calibmon.alarms.line_test import (
     WIDTH,
     Change,
     line_tests,
+    score_statistic,
     with_ridge,
     without_shift,
 )
@@ -99,6 +101,14 @@ class CalibrationDetector:
             evidence[_LEAN] = gaps.lean(self.intercept, self.slope)
             evidence[_PARTIAL] = sums / design_effect * (has_both and not gaps.is_uneven())
         return evidence
+
+    def could_alarm(self, windows: Array, level: float) -> bool:
+        """Bound the test from above. Labels for an early batch replay it thousands of times."""
+        trusted = windows[:, _TRUSTED]
+        sums = np.vstack([trusted, trusted + windows[:, _PARTIAL], trusted + windows[:, _ASSURED]])
+        statistic = score_statistic(sums)
+        is_material = statistic >= self.material**2 * sums[:, SECOND.start]
+        return bool((is_material & (statistic > -2 * math.log(level))).any())
 
     def test(self, windows: Array) -> WindowTests:
         """Take, for each window, the strongest finding that missing labels cannot explain."""

@@ -58,6 +58,9 @@ class ConfidenceDetector:
         rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("confidence")
         return rows * np.array([1, totals.mean("confidence"), *shares])
 
+    def could_alarm(self, windows: Array, level: float) -> bool:
+        return True  # The test itself is cheap.
+
     def test(self, windows: Array) -> WindowTests:
         rows = windows[:, 0]
         gap = np.abs(ratio(windows[:, 2:], windows[:, :1]) - self.shares).max(1)

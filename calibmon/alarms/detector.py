@@ -28,6 +28,9 @@ class Detector(Protocol):
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         """Return numbers that add up across batches, or None if the batch says nothing."""
 
+    def could_alarm(self, windows: Array, level: float) -> bool:
+        """Tell cheaply whether `test` is worth running, for p-values below `level`."""
+
     def test(self, windows: Array) -> WindowTests:
         """Look for harm in each row of summed evidence."""
 

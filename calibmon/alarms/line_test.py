@@ -62,6 +62,11 @@ def line_tests(windows: Array, reference: Array, departure: Array) -> WindowTest
     return WindowTests(effect, information[:, 0] ** -0.5, np.exp(-statistic / 2), windows)
 
 
+def score_statistic(windows: Array) -> Array:
+    """Return the statistic as if the reference's line were exact, which can only raise it."""
+    return _square(windows[:, SCORE], _inverse(with_ridge(windows[:, SECOND])))
+
+
 def without_shift(windows: Array) -> Array:
     """Return the sums with their overall shift taken out, so that only the tilt is left."""
     information, tilted = with_ridge(windows[:, SECOND]), windows.copy()

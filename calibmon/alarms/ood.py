@@ -42,6 +42,9 @@ class OodDetector:
         rows = borrowed_rows(totals, self.correlation) or totals.effective_rows("flagged")
         return rows * np.array([1, totals.mean("flagged")])
 
+    def could_alarm(self, windows: Array, level: float) -> bool:
+        return True  # The test itself is cheap.
+
     def test(self, windows: Array) -> WindowTests:
         rows, flagged = windows.T
         # The flag's threshold is an order statistic: one more row would have been flagged next.

@@ -116,8 +116,13 @@ class AlarmRules:
     def _scan(self, kind: Kind, history: History, raised_at: int) -> Alarm | None:
         """Test the last batch, the last two, and so on; the union bound holds the error rate."""
         detectors, windows = self._detectors(kind), history.windows()
+        budget = self.false_alarm_rate / _BATCHES_PER_BUDGET
+        if not any(
+            own.could_alarm(windows[:, at], budget) for at, (_, own) in enumerate(detectors)
+        ):
+            return None
         ranks = np.arange(1, len(windows) + 1)
-        level = self.false_alarm_rate / _BATCHES_PER_BUDGET / (ranks * (ranks + 1))
+        level = budget / (ranks * (ranks + 1))
         tests = [detector.test(windows[:, index]) for index, (_, detector) in enumerate(detectors)]
         fired = []
         for index, found in enumerate(tests):
