@@ -193,6 +193,15 @@ def test_a_withdrawn_batch_counts_for_nothing_and_can_be_mended(client, saved):
     assert cli("watch --batch bad.csv --monitor saved --again").one["new"]
 
 
+def test_rows_that_a_mended_file_shared_with_the_bad_one_count_after_all(saved):
+    monitor, good = saved(id="id"), scored(500, seed=2)
+    monitor.watch(good.assign(p=good["p"].mask(good.index < 50, 0.5)), "bad")
+    assert monitor.watch(good, "mended")[0].metrics["rows"] == 50
+    monitor.withdraw("bad")
+    assert [monitor.watch(good, "mended")[0].new for _ in range(2)] == [True, False]
+    assert monitor.history()["rows"].tolist() == [50, 450]
+
+
 def test_old_batches_that_are_deleted_for_good_stop_nothing(saved):
     monitor, days = saved(id="id"), [scored(300, seed) for seed in range(2, 9)]
     results = [monitor.watch(rows.drop(columns="y"), f"day{n}")[0] for n, rows in enumerate(days)]

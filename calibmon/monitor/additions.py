@@ -111,7 +111,8 @@ class _Plan:
             state = replace(state, arrivals=(*state.arrivals, self._now)[-RECENT_BATCHES:])
         for batch in relabelled.values():
             self.changes.measure(batch)
-        entries += [digest_entry(digest, position) for digest in addition.digests]
+        withdrawals = catalogue.withdrawals if addition.known_rows else None
+        entries += [digest_entry(digest, position, 0, withdrawals) for digest in addition.digests]
         # What points at the reference must go when the reference does.
         index = "reference_index" if position == REFERENCE else "index"
         segments = with_entries(getattr(catalogue, index), entries, self._draft.files)

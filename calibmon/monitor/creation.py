@@ -21,7 +21,6 @@ from calibmon.scratch import scratch
 from calibmon.settings import FIELDS, PER_CALL, Settings, parse_settings
 from calibmon.state.baseline import LoadedBaseline, ModelRef
 from calibmon.state.events import State
-from calibmon.stats.diagnosis import WAITING
 from calibmon.store import models
 from calibmon.store.files import baseline_files
 from calibmon.store.formats import HASHES_FILE
@@ -141,10 +140,10 @@ def _notes(name: str, loaded: LoadedBaseline, batch: BatchReport) -> list[str]:
             "There will be no calibration alarm, because no labels were named. If the reference "
             "has them, repeat this with --target COLUMN --replace."
         )
-    elif diagnosis is WAITING:
+    elif diagnosis is not None and diagnosis.is_waiting:
         notes.append(
             "There will be no calibration alarm until the reference's labels can be trusted. "
-            "Repeat this with --replace, and with one of those settings or complete labels."
+            "Repeat this with --replace once they can."
         )
     elif not baseline.rules.calibration:
         notes.append(

@@ -7,7 +7,7 @@ from calibmon.clock import now
 from calibmon.monitor.changes import Changes
 from calibmon.monitor.history import reference_result, result_of
 from calibmon.monitor.open_monitor import OpenMonitor
-from calibmon.monitor.row_index import REFERENCE, RowIndex, digest_entry, digest_key, with_entries
+from calibmon.monitor.row_index import REFERENCE, RowIndex, digest_entry, with_entries
 from calibmon.results import BatchResult
 from calibmon.state.events import Event
 
@@ -23,11 +23,13 @@ class Deliveries:
 
     def positions_of(self, digest: str) -> list[int]:
         """Return the batch that answers for a file, or one for each of its periods; else none."""
-        best: dict[int, int] = {}
-        for position, period in sorted(self._index.find_one(digest_key(digest))):
-            if period not in best or self._counts(position) or not self._counts(best[period]):
-                best[period] = position
-        positions = [best[period] for period in sorted(best)]
+        entries = self._index.find_digest(digest, self.head.state.catalogued.withdrawals)
+        # Of each period's entries, the last in this order answers.
+        ranked = sorted((period, self._counts(at), holds, at) for period, at, holds in entries)
+        best = {period: (counts, holds, at) for period, counts, holds, at in ranked}.values()
+        if any(counts and not holds for counts, holds, _ in best):
+            return []
+        positions = [position for *_, position in best]
         return [] if self._settings.again and not all(map(self._counts, positions)) else positions
 
     def result(self, position: int, known_rows: int | None = None) -> BatchResult:
@@ -61,8 +63,11 @@ class Deliveries:
     def remember(self, name: str, digest: str, positions: Sequence[int]) -> None:
         """Store which batches a file's periods went to. A lost race only costs a reading."""
         with self._monitor.draft(self.head, "update", f"periods: {name}", digest) as draft:
-            entries = [digest_entry(digest, own, period) for period, own in enumerate(positions)]
             catalogue = self.head.state.catalogued
+            entries = [
+                digest_entry(digest, position, period, catalogue.withdrawals)
+                for period, position in enumerate(positions)
+            ]
             index = with_entries(catalogue.index, entries, draft.files)
             draft.commit(replace(self.head.state, catalogue=replace(catalogue, index=index)))
 

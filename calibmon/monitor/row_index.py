@@ -41,13 +41,20 @@ def mark_entries(marks: Sequence[int] | Array, position: int, detail: int = 0) -
     return entries
 
 
-def digest_key(digest: str) -> int:
+def _digest_key(digest: str) -> int:
     return int(digest[:16], 16)
 
 
-def digest_entry(digest: str, position: int, period: int = 0) -> Array:
-    """Return the entry that ties a file, or the one of its periods with this number, to a batch."""
-    return mark_entries([digest_key(digest)], position, period)
+def digest_entry(
+    digest: str, position: int, period: int = 0, withdrawals: int | None = None
+) -> Array:
+    """Return the entry that ties a file, or the one of its periods with this number, to a batch.
+
+    A file that shared rows with other batches is fully counted only while none of them is
+    withdrawn, so its entry holds for this number of `withdrawals` alone.
+    """
+    stamp = 0 if withdrawals is None else withdrawals + 1
+    return mark_entries([_digest_key(digest)], position, stamp << 32 | period)
 
 
 @dataclass(frozen=True)
@@ -99,13 +106,14 @@ class RowIndex:
     def __init__(self, files: MonitorFiles, segments: Sequence[Segment]) -> None:
         self._arrays = [files.array(segment.file) for segment in segments]
 
-    def find_one(self, key: int) -> list[tuple[int, int]]:
-        """Return the position and the detail of each entry of one mark."""
-        found, wanted = [], np.uint64(key)
+    def find_digest(self, digest: str, withdrawals: int) -> list[tuple[int, int, bool]]:
+        """Return the period, the position and whether it still holds, for each of a file's entries."""
+        found, key = [], np.uint64(_digest_key(digest))
         for array in self._arrays:
-            at = int(array[0].searchsorted(wanted))
-            while at < array.shape[1] and array[0, at] == wanted:
-                found.append((int(array[2, at]) >> 32, int(array[1, at])))
+            at = int(array[0].searchsorted(key))
+            while at < array.shape[1] and array[0, at] == key:
+                stamp, period = divmod(int(array[1, at]), 2**32)
+                found.append((period, int(array[2, at]) >> 32, stamp in (0, withdrawals + 1)))
                 at += 1
         return found
 

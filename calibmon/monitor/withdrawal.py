@@ -30,7 +30,8 @@ def withdraw(monitor: OpenMonitor, name: str) -> Withdrawal:
                 links={"The batch": draft.run.sibling(batch.run_id).link()},
             )
             publish(draft.run, Publication(as_markdown(told)), now())
-            state = replace(state, redrawn_charts=draft.run.id)
+            catalogue = replace(state.catalogued, withdrawals=state.catalogued.withdrawals + 1)
+            state = replace(state, catalogue=catalogue, redrawn_charts=draft.run.id)
             draft.commit(state, restated=[batch.position, *restated])
         if draft.event is not None:
             return _result(batch, draft.event.state, is_new=True)
@@ -42,7 +43,8 @@ def _result(batch: Batch, state: State, is_new: bool) -> Withdrawal:
         alarm_advice(state.alarms),
         verdict=[
             *([] if state.alarms else ["No alarm."]),
-            "It counts towards no alarm, chart or correction. Watch a mended delivery next.",
+            "It counts towards no alarm, chart or correction. Watch the mended delivery next, even "
+            "if you have already: any rows that it shares with this batch will then count.",
         ],
     )
     return Withdrawal(

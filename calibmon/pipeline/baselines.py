@@ -25,7 +25,6 @@ from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
 from calibmon.stats.accuracy import AccuracyModel
-from calibmon.stats.diagnosis import WAITING
 from calibmon.stats.grouping import MISSING_GROUP, WHOLE, Group
 from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.report import Options, ReferenceStats, Report
@@ -73,7 +72,8 @@ def measure_reference(
     summaries = Summaries.of(records, settings.bins, trust.rule)
     report = measure(records, Options.of(settings), summaries=summaries)
     by_group, spec = summaries.by_group, records.score_spec
-    if report.diagnosis is WAITING:  # Batches must not be held against labels that are in doubt.
+    # Batches must not be held against labels that are in doubt.
+    if report.diagnosis is not None and report.diagnosis.is_waiting:
         by_group = {group: replace(own, outcomes=None) for group, own in by_group.items()}
     accuracy = AccuracyModel.of(by_group[WHOLE], spec.positive)
     rules = AlarmRules.of(by_group, spec, settings.false_alarm_rate)

@@ -20,11 +20,16 @@ from calibmon.scoring.row_times import RowTimes
 from calibmon.state.batch import LabelTerms
 from calibmon.stats.classes import UNLABELLED
 from calibmon.stats.corrected import corrected
-from calibmon.stats.diagnosis import WAITING
+from calibmon.stats.diagnosis import WAITING, WAITING_FOR_AGE, WAITING_FOR_BOTH_OUTCOMES
 from calibmon.stats.gaps import GapTest, summarise_gaps
 from calibmon.stats.grouping import WHOLE
 from calibmon.stats.report import GapRule
 from calibmon.stats.temperature import event_cells
+
+_NO_LABELS = (
+    "There are no labelled rows. Give --data FILE with labels, or add them with calibmon labels."
+)
+_WHY_NOT = {"judge": WAITING, "wait": WAITING_FOR_AGE, "trust": WAITING_FOR_BOTH_OUTCOMES}
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ def rows_to_learn_from(parts: Sequence[LabelledPart], spec: OutputSpec) -> pa.Ta
     """
     trusted: dict[int, pa.Table] = {}
     doubted: dict[int, pa.Table] = {}
+    reason = _NO_LABELS
     for index, part in enumerate(parts):
         table = part.table
         times = RowTimes.of(table, spec) if "time" in table.column_names else None
@@ -77,6 +83,8 @@ def rows_to_learn_from(parts: Sequence[LabelledPart], spec: OutputSpec) -> pa.Ta
         if trust.labels_until is not None:
             table = without_labels(table, minutes_in(table) > trust.labels_until)
         labels = labels_in(table, spec)
+        if (labels != UNLABELLED).any():
+            reason = _WHY_NOT[trust.rule].summary
         if (labels != UNLABELLED).all():
             trusted[index] = table
         elif trust.rule != "wait" and len(set(labels) - {UNLABELLED}) > 1:
@@ -84,13 +92,7 @@ def rows_to_learn_from(parts: Sequence[LabelledPart], spec: OutputSpec) -> pa.Ta
     if doubted and not _gap_test(joined(doubted.values()), spec).supports_a_correction():
         doubted = {at: own for at, own in doubted.items() if _gap_test(own, spec).cannot_matter()}
     if not trusted and not doubted:
-        has_labels = any((labels_in(part.table, spec) != UNLABELLED).any() for part in parts)
-        raise Refused(
-            WAITING.summary
-            if has_labels
-            else "There are no labelled rows. Give --data FILE with labels, or add them with "
-            "calibmon labels."
-        )
+        raise Refused(reason)
     return joined(table for _, table in sorted((trusted | doubted).items()))
 
 

@@ -46,6 +46,7 @@ class Catalogue:
     reference_index: tuple[Segment, ...] = ()
     reference_hashes: FileRef | None = None
     unindexed: tuple[int, ...] = ()  # the positions of batches too large for the index
+    withdrawals: int = 0
     last_position: int = 0
     first_position: int = 1  # of the batches that came since the present reference
 

@@ -50,6 +50,10 @@ class Diagnosis:
     def is_fault(self) -> bool:
         return self.verdict not in ("calibrated", "too few rows", "waiting for labels")
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.verdict == "waiting for labels"
+
     def __str__(self) -> str:
         causes = f" Possible causes: {self.causes}." if self.causes else ""
         return self.summary + causes
@@ -60,6 +64,16 @@ WAITING = Diagnosis(
     "calibmon is waiting for labels: those that are in may favour one outcome, so they decide "
     "nothing yet. If every label that will come is in after some days, set `label_delay`; if a "
     "row's inputs or score alone decide whether it gets one, set `selective_labels`.",
+)
+WAITING_FOR_AGE = Diagnosis(
+    "waiting for labels",
+    "calibmon is waiting for labels: these rows are too young to have all of theirs. They count "
+    "once labels are given after `label_delay` or `negative_after` has passed.",
+)
+WAITING_FOR_BOTH_OUTCOMES = Diagnosis(
+    "waiting for labels",
+    "calibmon is waiting for labels: those that are in all have one outcome. If the other is never "
+    "reported, set `negative_after`.",
 )
 
 

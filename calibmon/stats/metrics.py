@@ -12,7 +12,14 @@ from calibmon.stats.calibration_test import Departure, bend_beyond, calibration_
 from calibmon.stats.cells import Cells
 from calibmon.stats.classwise import Classwise
 from calibmon.stats.curves import Curves
-from calibmon.stats.diagnosis import WAITING, Diagnosis, Spread, diagnose
+from calibmon.stats.diagnosis import (
+    WAITING,
+    WAITING_FOR_AGE,
+    WAITING_FOR_BOTH_OUTCOMES,
+    Diagnosis,
+    Spread,
+    diagnose,
+)
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.gaps import Gaps, GapTest
 from calibmon.stats.logistic import fit_line, fit_shift
@@ -79,8 +86,8 @@ class Metrics:
         self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, score_spec)
         if gaps is not None and summary.labelled_rows < summary.rows:
             found = self.diagnoser(self.estimates["calibration_p_value"].value)
-            if _must_wait(gap_rule, gaps, cells, found.is_fault):
-                self.diagnoser = lambda _: WAITING
+            if waiting := _reason_to_wait(gap_rule, gaps, cells, found.is_fault):
+                self.diagnoser = lambda _: waiting
 
     def report(self, reference: ReferenceStats | None = None) -> Report:
         outcomes, cells, seen = self._summary.outcomes, self._cells, self._summary.confidence
@@ -211,8 +218,10 @@ class Metrics:
             )
 
 
-def _must_wait(rule: GapRule, gaps: Gaps, cells: Cells, has_fault: bool) -> bool:
+def _reason_to_wait(rule: GapRule, gaps: Gaps, cells: Cells, is_fault: bool) -> Diagnosis | None:
     if rule == "judge":
-        return not GapTest(gaps, cells).supports_a_verdict(has_fault)
+        return None if GapTest(gaps, cells).supports_a_verdict(is_fault) else WAITING
+    if rule == "wait":
+        return WAITING_FOR_AGE
     # Whatever the user vouches for, labels of one outcome show only which arrive first.
-    return rule == "wait" or not cells.by_outcome.any(0).all()
+    return None if cells.by_outcome.any(0).all() else WAITING_FOR_BOTH_OUTCOMES

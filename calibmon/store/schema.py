@@ -246,6 +246,7 @@ class Catalogue(Stored):
     reference_index: tuple[Segment, ...]
     reference_hashes: File | None
     unindexed: tuple[int, ...]
+    withdrawals: int
     last_position: int
     first_position: int
 
