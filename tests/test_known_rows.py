@@ -179,6 +179,7 @@ def test_the_index_finds_what_a_dictionary_does(sizes, seed):
     segments, held = (), []
     with pytest.MonkeyPatch.context() as patch, new_files(files, "run") as new:
         patch.setattr(row_index, "_CHUNK_ENTRIES", 50)
+        patch.setattr(Run, "local_folder", lambda _: None)  # Every file is still in the draft.
         for position, size in enumerate(sizes, start=1):
             ids, hashes = (mixed(random.integers(n, size=size).astype(np.uint64)) for n in (30, 5))
             entries = row_entries(RowKeys(ids, hashes, np.zeros(size, "f4"), ids), position)

@@ -107,7 +107,7 @@ class RowIndex:
         self._arrays = [files.array(segment.file) for segment in segments]
 
     def find_digest(self, digest: str, withdrawals: int) -> list[tuple[int, int, bool]]:
-        """Return the period, the position and whether it still holds, for each of a file's entries."""
+        """Return each of a file's entries: its period, its position, and whether it holds."""
         found, key = [], np.uint64(_digest_key(digest))
         for array in self._arrays:
             at = int(array[0].searchsorted(key))
