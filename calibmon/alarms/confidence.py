@@ -18,7 +18,7 @@ _SHARES = np.linspace(0.05, 0.95, 19)
 
 @dataclass(frozen=True)
 class ConfidenceDetector:
-    """Kolmogorov and Smirnov's test, at the reference's quantiles.
+    """Applies Kolmogorov and Smirnov's test at the reference's quantiles.
 
     Evidence is the effective rows, and that many times the mean and each cumulative share.
     """

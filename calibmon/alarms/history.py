@@ -20,7 +20,7 @@ class Bucket:
 
 @dataclass(frozen=True)
 class History:
-    """Newest first. Old batches are merged in pairs, so windows are exact for recent ones only."""
+    """Holds evidence, newest first. Old batches are merged, so only recent windows are exact."""
 
     buckets: tuple[Bucket, ...] = ()
 
@@ -43,7 +43,7 @@ class History:
         return History(tuple(buckets))
 
     def windows(self) -> Array:
-        """Sums over the newest bucket, the newest two, and so on: windows x groups x width."""
+        """Sum the newest bucket, the newest two, and so on, into windows x groups x width."""
         return np.cumsum([bucket.sums for bucket in self.buckets], axis=0)
 
     def start_of(self, window: int) -> str:
@@ -54,7 +54,7 @@ class History:
         return np.array([bucket.number > number for bucket in self.buckets])
 
     def forgetting(self, window: int, group: int | None) -> "History":
-        """Without what came before `window`, for one group or for all."""
+        """Drop what came before `window`, for one group or for all."""
         recent, older = self.buckets[: window + 1], self.buckets[window + 1 :]
         if group is None:
             return History(recent)

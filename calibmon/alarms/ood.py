@@ -18,7 +18,7 @@ _LEAST_ROWS = 50
 
 @dataclass(frozen=True)
 class OodDetector:
-    """A one-sided likelihood-ratio test of two shares. Evidence is all and flagged rows."""
+    """Tests two shares by a one-sided likelihood ratio. Evidence is all and flagged rows."""
 
     material: ClassVar[float] = 0.02  # the share of rows beyond the reference's
 

@@ -73,7 +73,7 @@ def report_fault() -> int:
 
 
 def command_body(body: Callable[..., int]) -> Callable[..., None]:
-    """`body` takes a console, the gathered settings and its own options, and returns the status."""
+    """Wrap a `body` that takes a console, settings and its own options, and returns the status."""
 
     @wraps(body)
     def run(as_json: bool, **options: Any) -> None:

@@ -34,7 +34,7 @@ DECISIONS = ("threshold", "cost_false_positive", "cost_false_negative", "beta")
 
 
 def settings_options(*names: str) -> Callable[[Any], Any]:
-    """An option for each named setting, and --json."""
+    """Add an option for each named setting, and --json."""
 
     def decorate(command: Any) -> Any:
         command = click.option(
@@ -98,7 +98,7 @@ def gather(options: dict[str, Any], keeps_monitor: bool = False) -> dict[str, An
 
 
 def remember_monitor(name: str) -> None:
-    """The rest of the file, comments included, stays as the user wrote it."""
+    """Write the name to calibmon.toml, and leave the rest as the user wrote it."""
     import tomlkit
 
     header = "# calibmon's settings for this folder. The monitor itself lives in MLflow.\n"

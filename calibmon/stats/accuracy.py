@@ -24,9 +24,10 @@ from calibmon.stats.totals import Totals
 _LEAST_ROWS = 100
 FEW_LABELS = f"the reference has fewer than {_LEAST_ROWS} labels that can be trusted"
 _MOST_FLAGGED = 0.5
-# An ordinary shift can double the flagged share. From there to four times it, doubt sets in.
+# Scores mean little on unfamiliar rows, so the estimate discounts those rows: not at all below 2%
+# flagged, which an ordinary shift can reach, and fully from 4%.
 _DOUBT_RANGE = (2 * FLAG_LEVEL, 4 * FLAG_LEVEL)
-# Where some foreign rows are flagged, more lie just short of the flag: below this p-value.
+# Where some unfamiliar rows are flagged, more lie just short of the flag: below this p-value.
 _SUSPECT_LEVEL = 0.15
 _EVIDENCE = 0.05
 
@@ -84,9 +85,9 @@ def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimat
     flagged, suspect = totals.mean("flagged"), totals.mean("suspect")
     if flagged > _MOST_FLAGGED:
         raise Undefined("most rows are unlike the reference, so their scores say nothing")
-    foreign = max((suspect - _SUSPECT_LEVEL) / (1 - _SUSPECT_LEVEL), flagged - FLAG_LEVEL)
+    ood_share = max((suspect - _SUSPECT_LEVEL) / (1 - _SUSPECT_LEVEL), flagged - FLAG_LEVEL)
     # The flagged rows take the doubt first, and the other suspect rows what is left.
-    doubt = foreign * float(np.interp(flagged, _DOUBT_RANGE, (0, 1)))
+    doubt = ood_share * float(np.interp(flagged, _DOUBT_RANGE, (0, 1)))
     on_flagged = min(doubt / flagged, 1) if flagged else 0
     on_rest = max(doubt - flagged, 0) / (suspect - flagged) if suspect > flagged else 0
 

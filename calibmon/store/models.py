@@ -33,7 +33,7 @@ class LoadedModel:
 
 
 def pin(client: MlflowClient, uri: str) -> ModelRef:
-    """An alias or `latest` becomes the version that it names now."""
+    """Turn an alias or `latest` into the version that it names now."""
     if without_credentials(uri) != uri:
         raise CalibmonError(
             "The model URI holds a credential, and would be stored. Put it in the environment."
@@ -100,7 +100,7 @@ def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:
 
 
 def load_same(client: MlflowClient, ref: ModelRef) -> LoadedModel:
-    """A model that was loaded before. A path or a deleted version's number may name another now."""
+    """Load a model again, and check that its path or number has not come to name another."""
     model = load(client, ref)
     if model.ref.uuid != ref.uuid:
         raise CalibmonError(
@@ -115,7 +115,7 @@ def load_given(client: MlflowClient, uri: str | None) -> LoadedModel | None:
 
 
 def adopt(client: MlflowClient, model: Any) -> LoadedModel:
-    """A model that `mlflow.evaluate` has loaded, and of which it does not pass on the URI."""
+    """Identify a model that `mlflow.evaluate` has loaded, since it does not pass on the URI."""
     metadata = getattr(model, "metadata", None)
     if metadata is None:
         return LoadedModel(ModelRef(""), model, None)

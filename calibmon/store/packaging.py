@@ -32,7 +32,7 @@ def save_corrected(
     profile: Profile | None,
     identity: dict[str, Any],
 ) -> Path:
-    """`identity` holds the ids of the logged model that it is to become."""
+    """Save a corrected model. `identity` holds the ids of the logged model that it will be."""
     data = folder / "calibrated"
     base = data / BASE_FOLDER
     data.mkdir(parents=True)

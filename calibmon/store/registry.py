@@ -91,7 +91,7 @@ def register(
     tags: Mapping[str, str],
     description: str,
 ) -> tuple[str, bool]:
-    """The new version's number, and whether it got the alias. `save` also checks what it saved."""
+    """Register what `save` writes, and return its number and whether it got the alias."""
     client = run.client
     logged = client.create_logged_model(
         run.experiment_id, ALIAS, source_run_id=run.id, model_type="classifier"

@@ -29,7 +29,7 @@ FileContents = dict[str, bytes | Path]  # by path among a run's artifacts
 
 @dataclass(frozen=True)
 class Links:
-    """What a run's metrics are about."""
+    """Says what a run's metrics are about."""
 
     model_id: str | None = None
     data_name: str | None = None
@@ -40,7 +40,7 @@ _NO_LINKS = Links()
 
 
 def experiment_id(client: MlflowClient, name: str) -> str:
-    """Made if need be. Names are unique, so two processes that race get the same one."""
+    """Find or make an experiment. Names are unique, so racing processes get the same one."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
@@ -192,7 +192,7 @@ class Run:
         self.client.delete_run(self.id)
 
     def claim(self, key: str, value: str) -> bool:
-        """True for the one caller whose value stands. A parameter can be set only once."""
+        """Set a parameter, which can be done only once, and tell whether this value stands."""
         try:
             self.client.log_param(self.id, key, value, synchronous=True)
         except MlflowException:

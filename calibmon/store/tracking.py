@@ -104,7 +104,7 @@ def machine_lock(purpose: str) -> FileLock:
 
 
 def run_link(experiment_id: str, run_id: str, page: str = "") -> str:
-    """For a store without a server, the address that `mlflow ui` gives it."""
+    """Return a run's address; for a store without a server, the one that `mlflow ui` gives it."""
     uri = mlflow.get_tracking_uri()
     base = (
         without_credentials(uri).rstrip("/") if uri.startswith("http") else "http://127.0.0.1:5000"
