@@ -35,6 +35,27 @@ def output_in_name(name: object) -> str | None:
     return "probabilities" if "prob" in text else None
 
 
+def parts_of(answer: Any, keys: Sequence[str] = ()) -> dict[Any, Any]:
+    """Return the entries of a frame, dictionary or tuple: those named in `keys`, or else all."""
+    parts = dict(answer.items() if hasattr(answer, "items") else enumerate(answer))
+    by_text = {str(key): key for key in parts}
+    if absent := [key for key in keys if key not in by_text]:
+        raise NoScores(f"The model's answer has no {absent[0]!r}; it has {list(by_text)}.")
+    return {by_text[key]: parts[by_text[key]] for key in keys} or parts
+
+
+def choose_scores(candidates: Sequence[Any], is_ordered: bool) -> Any:
+    """Return the first key that is named for scores, else a tuple's first or the only one."""
+    named = [key for key in candidates if output_in_name(key)]
+    if not candidates:
+        raise NoScores(LABELS_ONLY)
+    if len(candidates) > 1 and not named and not is_ordered:
+        raise NoScores(
+            f"The model answers with several arrays, {list(candidates)}. Name one in `scores`."
+        )
+    return (named or candidates)[0]
+
+
 def find_scores(answer: Any, rows: int, keys: Sequence[str] = ()) -> Found | None:
     """`keys` chooses among the answer's columns or entries."""
     if _is_records(answer):
@@ -65,12 +86,8 @@ def _is_records(answer: Any) -> bool:
     return isinstance(answer, list) and bool(answer) and isinstance(answer[0], Mapping)
 
 
-def _parts(answer: Any) -> dict[Any, Any]:
-    return dict(enumerate(answer) if isinstance(answer, tuple) else answer.items())
-
-
 def _with_parts(answer: Any, changed: dict[Any, Any]) -> Any:
-    parts = _parts(answer) | changed
+    parts = parts_of(answer) | changed
     if isinstance(answer, pd.DataFrame):
         return pd.DataFrame(parts, index=answer.index, columns=answer.columns)
     return tuple(parts.values()) if isinstance(answer, tuple) else parts
@@ -107,20 +124,15 @@ def _in_array(answer: Any, rows: int) -> Found | None:
 
 
 def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
-    parts = _parts(answer)
-    by_text = {str(key): key for key in parts}
-    if absent := [key for key in keys if key not in by_text]:
-        raise NoScores(f"The model's answer has no {absent[0]!r}; it has {list(by_text)}.")
-    chosen = [by_text[key] for key in keys] or list(parts)
-    found = {key: each for key in chosen if (each := find_scores(parts[key], rows))}
+    chosen = parts_of(answer, keys)
+    found = {key: each for key, part in chosen.items() if (each := find_scores(part, rows))}
     if not found:
         return None
     named = [key for key in found if output_in_name(key)]
     wide = [key for key in named or found if found[key].scores.shape[1] > 1]
     if wide or isinstance(answer, tuple):
-        if len(wide) > 1 and not named and not isinstance(answer, tuple):
-            raise NoScores(f"The model answers with several arrays, {wide}. Name one in `scores`.")
-        key = next((k for k in wide if output_in_name(k) == "logits"), (wide or list(found))[0])
+        logits_first = sorted(wide or found, key=lambda key: output_in_name(key) != "logits")
+        key = choose_scores(logits_first, isinstance(answer, tuple))
         inner = found[key]
         return Found(
             inner.scores,
@@ -132,7 +144,7 @@ def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
     scores = np.hstack([found[key].scores for key in columns])
     if len(columns) == 1 and not keys:
         _refuse_top_label_confidence(
-            scores[:, 0], [parts[key] for key in parts if key not in found]
+            scores[:, 0], [part for key, part in chosen.items() if key not in found]
         )
 
     def rebuild(new: Array) -> Any:
@@ -158,7 +170,7 @@ def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
 
 def _update_rest(answer: Any, found: Found, correction: Correction) -> Any:
     """Labels, confidences and second spellings of the scores, recognised by their values."""
-    parts = _parts(answer)
+    parts = parts_of(answer)
     if all(key in found.names for key in parts):
         return answer
     before, after = (

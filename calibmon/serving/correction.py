@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from .arrays import Array, Values, as_type, beside, library_of
 
 
 def softmax(logits: Array) -> Array:
@@ -15,9 +13,26 @@ def softmax(logits: Array) -> Array:
     return odds / odds.sum(1, keepdims=True)
 
 
-def log_softmax(logits: Array) -> Array:
-    centred = logits - logits.max(1, keepdims=True)
-    return centred - np.log(np.exp(centred).sum(1, keepdims=True))
+def log_softmax(logits: Values) -> Values:
+    library = library_of(logits)
+    centred = logits - library.amax(logits, 1)[:, None]
+    return centred - library.log(library.exp(centred).sum(1))[:, None]
+
+
+def clipped_logs(epsilon: float) -> tuple[float, float]:
+    """Return what stands for the logarithms of probabilities of exactly 0 and exactly 1."""
+    return math.log(epsilon), math.log1p(-epsilon)
+
+
+def as_logits(scores: Values, output: str, epsilon: float) -> Values:
+    """Turn scores that have a column per class into float64 logits."""
+    scores = as_type(scores, "float64")
+    if output == "logits":
+        return scores
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logits = library_of(scores).log(scores)
+    logits[scores <= 0], logits[scores >= 1] = clipped_logs(epsilon)
+    return logits
 
 
 @dataclass(frozen=True)
@@ -48,23 +63,21 @@ class Correction:
             method = "intercept" if temperature == 1 else "platt"
         return replace(self, method=method, temperature=temperature, biases=combined)
 
-    def uncorrected_logits(self, scores: Array) -> Array:
-        """A float64 column per class. A single column of scores belongs to the second class."""
-        scores = np.asarray(scores, dtype=np.float64)
-        if self.output == "logits":
-            return scores if scores.shape[1] > 1 else np.hstack([np.zeros_like(scores), scores])
-        if self.positive is not None:
+    def uncorrected_logits(self, scores: Values) -> Values:
+        """Return a float64 column per class. A single column of scores is the second class's."""
+        scores, library = as_type(scores, "float64"), library_of(scores)
+        if self.output == "logits" and scores.shape[1] == 1:
+            scores = library.hstack([library.zeros_like(scores), scores])
+        elif self.output != "logits" and self.positive is not None:
             # Two classes have one degree of freedom, so one column or two give the same answer.
             column = self.positive if scores.shape[1] == 2 else 1
             own = scores[:, min(column, scores.shape[1] - 1)]
-            scores = np.column_stack([1 - own, own] if column else [own, 1 - own])
-        logits = np.log(np.where(scores <= 0, self.epsilon, scores))
-        logits[scores >= 1] = math.log1p(-self.epsilon)
-        return logits
+            scores = library.column_stack([1 - own, own] if column else [own, 1 - own])
+        return as_logits(scores, self.output, self.epsilon)
 
-    def logits(self, scores: Array) -> Array:
+    def logits(self, scores: Values) -> Values:
         scaled = self.uncorrected_logits(scores) / self.temperature
-        return scaled + self.biases if self.biases else scaled
+        return scaled + beside(scaled, np.array(self.biases)) if self.biases else scaled
 
     def probabilities(self, scores: Array) -> Array:
         return self._keep_top(softmax(self.logits(scores)), scores)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import softplus
 
+from calibmon.serving.correction import as_logits, clipped_logs
 from calibmon.stats.classes import UNKNOWN
 from calibmon.stats.predictions import Predictions, ScoreSpec
 
@@ -42,12 +43,8 @@ def describe_rows(predictions: Predictions) -> Rows:
 
 
 def logits_of(scores: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
-    """Multiclass scores as float64 logits."""
-    scores = scores.double()
-    if score_spec.output == "logits":
-        return scores
-    logits = scores.log().nan_to_num_(neginf=math.log(score_spec.epsilon))
-    return logits.masked_fill_(scores == 1, math.log1p(-score_spec.epsilon))
+    """Turn multiclass scores into float64 logits, by the rule that serving follows."""
+    return as_logits(scores, score_spec.output, score_spec.epsilon)
 
 
 def log_losses(rows: Rows, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
@@ -61,7 +58,8 @@ def log_losses(rows: Rows, labels: torch.Tensor, score_spec: ScoreSpec) -> torch
 
 
 def _log_odds(probability: torch.Tensor, epsilon: float) -> torch.Tensor:
-    bound = math.log1p(-epsilon) - math.log(epsilon)
+    of_zero, of_one = clipped_logs(epsilon)
+    bound = of_one - of_zero
     return (probability / (1 - probability)).log_().nan_to_num_(posinf=bound, neginf=-bound)
 
 

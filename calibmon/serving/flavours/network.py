@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..answers import NoScores, output_in_name
+from ..answers import NoScores, choose_scores, output_in_name, parts_of
 
 _PROBABILITY_OPERATIONS = {"softmax", "sigmoid"}
 _LOGIT_OPERATIONS = {"linear", "addmm", "matmul", "conv2d", "log_softmax"}
@@ -133,15 +133,12 @@ class Network:
             return None, answer
         if hasattr(answer, "_asdict"):
             answer = answer._asdict()
-        parts = answer.items() if isinstance(answer, Mapping) else enumerate(answer)
         floats = {
-            str(k): v for k, v in parts if torch.is_tensor(v) and v.is_floating_point() and v.ndim
+            key: part
+            for key, part in parts_of(answer, self._keys[:1]).items()
+            if torch.is_tensor(part) and part.is_floating_point() and part.ndim
         }
-        named = [key for key in floats if output_in_name(key)]
-        unnamed = list(floats) if len(floats) == 1 or not isinstance(answer, Mapping) else []
-        key = next(iter(self._keys or named or unnamed), None)
-        if key not in floats:
-            raise NoScores(f"The network answers with {list(floats)}. Name the scores in `scores`.")
+        key = choose_scores(list(floats), not isinstance(answer, Mapping))
         return key, floats[key]
 
     def _inspect_graph(self) -> None:
