@@ -1,6 +1,6 @@
 """Array types, and conversions between NumPy and torch."""
 
-import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ Array = NDArray[Any]
 
 
 def to_tensor(values: Array) -> torch.Tensor:
-    """A tensor on the array's own memory wherever torch can address it."""
+    """Return a tensor on the array's own memory wherever torch can address it."""
     if any(stride < 0 or stride % values.itemsize for stride in values.strides):
         values = values.copy()
-    with warnings.catch_warnings():
-        # pandas and Arrow hand out read-only arrays; calibmon never writes to its inputs.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(values)
+    if not values.flags.writeable:
+        # pandas and Arrow hand out read-only arrays, at which torch warns. calibmon never writes
+        # to its inputs, and filtering the warning would not be safe beside other threads.
+        layout = values.__array_interface__ | {"data": (values.ctypes.data, False)}
+        values = np.asarray(SimpleNamespace(__array_interface__=layout, owner=values))
+    return torch.from_numpy(values)
 
 
 def to_array(values: torch.Tensor) -> Array:
@@ -40,3 +42,10 @@ def softplus(values: Array) -> Array:
 def device_for_sums(device: torch.device) -> torch.device:
     """Apple's GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def free_bytes(card: torch.device) -> int:
+    """Count the memory that a CUDA device has free, with what torch holds but does not use."""
+    held = torch.cuda.memory_stats_as_nested_dict(card)
+    unused = held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
+    return torch.cuda.mem_get_info(card)[0] + unused

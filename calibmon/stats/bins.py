@@ -21,6 +21,11 @@ def bin_of(probability: torch.Tensor, bins: int) -> torch.Tensor:
     return (probability * bins).sub_(1e-12).long().clamp_(0, bins - 1)
 
 
+def slot_of(snapped: torch.Tensor, happened: torch.Tensor, bins: int) -> torch.Tensor:
+    """Return each forecast's index into a flat bins x outcomes array."""
+    return bin_of(snapped, bins).mul_(2).add_(happened)
+
+
 @dataclass(frozen=True)
 class Bins:
     """Adds up over chunks."""
@@ -31,11 +36,10 @@ class Bins:
     def of(
         cls, snapped: torch.Tensor, happened: torch.Tensor, weights: torch.Tensor, bins: int
     ) -> "Bins":
-        events, column = snapped.shape[1], weights[:, None]
-        slots = bin_of(snapped, bins).add_(torch.arange(events, device=snapped.device) * bins)
-        slots = slots.mul_(2).add_(happened)
-        sums = [sum_by(slots, values, events * bins * 2) for values in (column, snapped * column)]
-        return cls(np.stack(sums).reshape(2, events, bins, 2))
+        """Sum the forecasts of one event."""
+        slots, column = slot_of(snapped, happened, bins), weights[:, None]
+        sums = [sum_by(slots, values, bins * 2) for values in (column, snapped * column)]
+        return cls(np.stack(sums).reshape(2, 1, bins, 2))
 
     def __add__(self, other: "Bins") -> "Bins":
         return Bins(self.sums + other.sums)

@@ -123,13 +123,14 @@ class Cells:
         return CubicSpline(knots, np.eye(len(knots)), bc_type="natural") if len(knots) > 2 else None
 
     def exact_rows(self) -> tuple[Array, Array, Array, Array] | None:
-        """Rank, probability, outcome and weight of every row, while they are few enough to keep."""
+        """Return every row's rank, probability, outcome and weight, while the rows are few."""
         kept, event = self._histogram.kept, self.event
-        if not kept:
+        probabilities = [piece.probability for piece in kept if piece.probability is not None]
+        if not probabilities:
             return None
         return (
             np.concatenate([piece.rank[:, event] for piece in kept]),
-            np.concatenate([piece.probability[:, event] for piece in kept]),
+            np.concatenate([piece[:, event] for piece in probabilities]),
             np.concatenate([piece.happened[:, event] for piece in kept]),
             np.concatenate([piece.weights for piece in kept]),
         )

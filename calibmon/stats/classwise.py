@@ -2,25 +2,21 @@
 
 import math
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from calibmon.errors import Undefined
-from calibmon.stats.arrays import Array
 from calibmon.stats.bins import Bins
 from calibmon.stats.cells import Cells
-from calibmon.stats.classes import UNLABELLED, Label
+from calibmon.stats.class_ranking import ClassRanking
+from calibmon.stats.classes import Label
 from calibmon.stats.ece import noise_floor, reliability_table
 from calibmon.stats.estimate import Estimate
-from calibmon.stats.histogram import COARSE, Histogram, cell_count, slot_of
-from calibmon.stats.logistic import ONE_OUTCOME, fit_line, fit_shift
-from calibmon.stats.predictions import Predictions, RowSource, add_up
-from calibmon.stats.ranking import Ranked, auroc_estimate, auroc_influence
-from calibmon.stats.rows import describe_rows
-from calibmon.stats.summary import class_outcomes
-from calibmon.stats.totals import Totals
+from calibmon.stats.histogram import Histogram
+from calibmon.stats.logistic import fit_line, fit_shift
+from calibmon.stats.predictions import RowSource
 
 _WORST = 6
 
@@ -29,13 +25,15 @@ class Classwise:
     """The fits per class are worked out only when their table is asked for."""
 
     def __init__(self, histogram: Histogram, bins: Bins, classes: tuple[Label, ...]) -> None:
-        self._bins, self._classes = bins, classes
-        self._cells = [Cells(histogram, event) for event in range(len(classes))]
-        self.eces = np.array([np.abs(bins.gaps(event)).sum() for event in range(len(classes))])
-        self._areas = np.full(len(classes), np.nan)
-        for cells in self._cells:
-            with suppress(Undefined):
-                self._areas[cells.event] = Ranked.of(cells).auroc()
+        self._histogram, self._bins, self._classes = histogram, bins, classes
+        weights, expected = bins.sums
+        gaps = weights[:, :, 1] - expected[:, :, 0] - expected[:, :, 1]
+        self.eces = np.abs(gaps).sum(1) / weights.sum((1, 2))
+        self._ranking = ClassRanking(histogram)
+
+    @cached_property
+    def _cells(self) -> list[Cells]:
+        return [Cells(self._histogram, event) for event in range(len(self._classes))]
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -51,23 +49,7 @@ class Classwise:
         }
 
     def macro_auroc(self, source: RowSource | None) -> Estimate:
-        """The mean over the classes that occur.
-
-        One row counts in every class's area, so the interval needs a second pass over `source`.
-        """
-        defined = [cells for cells in self._cells if np.isfinite(self._areas[cells.event])]
-        if not defined:
-            raise Undefined(ONE_OUTCOME)
-        area = float(np.nanmean(self._areas))
-        if source is None:
-            return Estimate(area)
-        influence = np.zeros((len(self._cells), cell_count(COARSE), 2))
-        for cells in defined:
-            influence[cells.event, cells.occupied] = (
-                auroc_influence(cells) * cells.total / len(defined)
-            )
-        totals = source.total(partial(_influence_totals, influence))
-        return auroc_estimate(area, totals.error("auroc"), totals.critical)
+        return self._ranking.macro_auroc(source)
 
     def _row(self, cells: Cells) -> dict[str, object]:
         bins = self._bins.only(cells.event)
@@ -83,19 +65,6 @@ class Classwise:
             "observed_rate": bins.observed().sum() / cells.total,
             "ece": self.eces[cells.event],
             "ece_noise_floor": noise_floor(bins, cells),
-            "auroc": self._areas[cells.event],
+            "auroc": self._ranking.areas[cells.event],
             **fits,
         }
-
-
-def _influence_totals(influence: Array, predictions: Predictions) -> Totals:
-    lookup = predictions.on_device(influence.ravel())
-
-    def of_block(block: Predictions) -> Totals:
-        forecasts = describe_rows(block).classwise
-        assert forecasts is not None
-        happened = class_outcomes(block.on_device(block.labels), len(influence))
-        values = lookup[slot_of(forecasts, happened, COARSE)].sum(1)
-        return Totals.of({"auroc": values}, block.device_weights(), block.clusters)
-
-    return add_up(map(of_block, predictions.where(predictions.labels != UNLABELLED).blocks()))

@@ -1,6 +1,7 @@
 """A fine histogram of forecasts over log-odds, by outcome. Fits and intervals work on it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,10 +25,14 @@ def cell_count(resolution: int) -> int:
     return 2 * _LOG_RANGE * resolution
 
 
-def cell_of(log_odds: torch.Tensor, resolution: int) -> torch.Tensor:
-    half = _LOG_RANGE * resolution
-    distance = log_odds.abs().div_(_LINEAR_RANGE).add_(1).log_().mul_(resolution)
-    return distance.clamp_(max=half - 0.5).copysign_(log_odds).add_(half).long()
+def cell_of(
+    log_odds: torch.Tensor, resolution: int, first: torch.Tensor | float = 0.0
+) -> torch.Tensor:
+    """Number each value's cell, counting from `first`, which may differ by column."""
+    half, distance = _LOG_RANGE * resolution, log_odds.abs()
+    torch.add(torch.tensor(1.0), distance, alpha=1 / _LINEAR_RANGE, out=distance)
+    distance.log_().clamp_(max=(half - 0.5) / resolution).copysign_(log_odds)
+    return torch.add(torch.as_tensor(first + half), distance, alpha=resolution, out=distance).long()
 
 
 def cell_centres(cells: Array, resolution: int) -> Array:
@@ -35,11 +40,18 @@ def cell_centres(cells: Array, resolution: int) -> Array:
     return np.sign(position) * np.expm1(np.abs(position)) * _LINEAR_RANGE
 
 
-def slot_of(forecasts: Forecasts, happened: torch.Tensor, resolution: int) -> torch.Tensor:
-    """Each forecast's index into a flat events x cells x outcomes array."""
-    cells = cell_of(forecasts.log_odds, resolution)
-    cells += torch.arange(cells.shape[1], device=cells.device) * cell_count(resolution)
-    return cells.mul_(2).add_(happened)
+def addends(forecasts: Forecasts, weights: torch.Tensor | None) -> Iterator[torch.Tensor]:
+    """Yield what each forecast adds to `Histogram.sums`. Without weights, w^2 is left out."""
+    log_odds, probability = forecasts.log_odds, forecasts.probability
+    if weights is None:
+        yield from (log_odds.new_ones(1), log_odds, log_odds * log_odds, probability)
+        return
+    column = weights[:, None]
+    yield column
+    yield (weighted := log_odds * column)
+    yield weighted * log_odds
+    yield probability * column
+    yield column**2
 
 
 def sum_by(index: torch.Tensor, values: torch.Tensor, size: int) -> Array:
@@ -56,7 +68,7 @@ def _bincount(index: torch.Tensor, values: torch.Tensor, size: int) -> torch.Ten
 @dataclass(frozen=True)
 class KeptRows:
     rank: Array
-    probability: Array
+    probability: Array | None  # the classes need only their ranks
     happened: Array
     weights: Array
 
@@ -77,35 +89,33 @@ class Histogram:
     @classmethod
     def of(
         cls,
-        forecasts: Forecasts,
+        event: Forecasts,
         happened: torch.Tensor,
-        weights: torch.Tensor,
-        resolution: int,
-        clusters: Array | None = None,
+        weights: torch.Tensor | None,
+        clusters: Array | None,
     ) -> "Histogram":
-        log_odds, column = forecasts.log_odds, weights[:, None]
-        rows, events = log_odds.shape
-        slots = slot_of(forecasts, happened, resolution)
-        size = events * cell_count(resolution) * 2
-        weighted = log_odds * column
-        addends = (column, weighted, weighted * log_odds, forecasts.probability * column, column**2)
-        dense = [_bincount(slots, values, size).view(-1, 2) for values in addends]
-        occupied = (dense[0][:, 0] + dense[0][:, 1]).nonzero()[:, 0]
+        """Count the forecasts of one event, in fine cells."""
+        log_odds, rows = event.log_odds, len(happened)
+        slots, size = cell_of(log_odds, FINE).mul_(2).add_(happened), cell_count(FINE) * 2
+        dense = torch.stack([_bincount(slots, values, size) for values in addends(event, weights)])
         others = (happened, ~happened)
-        kept = (forecasts.rank, forecasts.probability, happened, weights)
-        entries = (to_array(slots)[:, 0], to_array(weights)) if clusters is not None else None
-        return cls(
-            rows=rows,
-            resolution=resolution,
-            occupied=to_array(occupied),
-            sums=to_array(torch.stack([sums.index_select(0, occupied) for sums in dense])),
-            lowest=np.stack([to_array(log_odds.masked_fill(o, math.inf).amin(0)) for o in others]),
-            highest=np.stack(
-                [to_array(log_odds.masked_fill(o, -math.inf).amax(0)) for o in others]
-            ),
-            kept=(KeptRows(*map(to_array, kept)),) if _few(rows, events) else (),
-            cluster_entries=() if clusters is None or entries is None else ((clusters, *entries),),
-        )
+        lowest, highest = to_array(
+            torch.stack(
+                [log_odds.masked_fill(other, math.inf).amin(0) for other in others]
+                + [log_odds.masked_fill(other, -math.inf).amax(0) for other in others]
+            )
+        ).reshape(2, 2, 1)
+        is_kept = are_few(rows, 1)
+        kept: tuple[KeptRows, ...] = ()
+        entries: tuple[tuple[Array, Array, Array], ...] = ()
+        if is_kept or clusters is not None:
+            each = np.ones(rows) if weights is None else to_array(weights)
+            entries = () if clusters is None else ((clusters, to_array(slots)[:, 0], each),)
+        if is_kept:
+            rank, probability, outcome = map(to_array, (event.rank, event.probability, happened))
+            kept = (KeptRows(rank, probability, outcome, each),)
+        occupied, sums = occupied_sums(dense.view(len(dense), -1, 2))
+        return cls(rows, FINE, occupied, sums, lowest, highest, kept, entries)
 
     def __add__(self, other: "Histogram") -> "Histogram":
         rows = self.rows + other.rows
@@ -117,13 +127,22 @@ class Histogram:
             sums,
             np.minimum(self.lowest, other.lowest),
             np.maximum(self.highest, other.highest),
-            self.kept + other.kept if _few(rows, self.events) else (),
+            self.kept + other.kept if are_few(rows, self.events) else (),
             self.cluster_entries + other.cluster_entries,
         )
 
     @property
     def events(self) -> int:
         return int(self.lowest.shape[1])
+
+
+def occupied_sums(dense: torch.Tensor) -> tuple[Array, Array]:
+    """Bring the cells that hold any weight to the host. `dense` is `addends` x cells x outcomes."""
+    occupied = (dense[0, :, 0] + dense[0, :, 1]).nonzero()[:, 0]
+    sums = dense[:, occupied]
+    if len(sums) == 4:  # Weights of 1 are their own squares.
+        sums = torch.cat([sums, sums[:1]])
+    return to_array(occupied), to_array(sums.contiguous())
 
 
 def add_sparse(
@@ -146,5 +165,5 @@ def add_sparse(
     return union, added
 
 
-def _few(rows: int, events: int) -> bool:
+def are_few(rows: int, events: int) -> bool:
     return rows <= EXACT_ROWS and rows * events <= _EXACT_VALUES

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from calibmon.stats.arrays import Array, to_tensor
+from calibmon.stats.arrays import Array, free_bytes, to_tensor
 from calibmon.stats.classes import Label
 
 Output = Literal["probabilities", "logits"]
@@ -19,6 +19,8 @@ Sum = TypeVar("Sum")
 _CPU_BLOCK_VALUES = 2**17
 _DEVICE_BLOCK_VALUES = 2**27
 _DEVICE_BYTES_PER_VALUE = 256  # a value's float64 temporaries, with room to spare
+# What is kept for each row or class costs little only when many blocks of wide scores share it.
+_CPU_STRETCH_BLOCKS, _DEVICE_STRETCH_BLOCKS = 128, 8
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,13 @@ class Predictions:
         """The rows that a correction can learn from."""
         return self.where((self.labels >= 0) & (self.weight_array() > 0))
 
-    def blocks(self, least_values: int = 0) -> Iterator["Predictions"]:
-        for rows in block_slices(self.scores, least_values):
-            yield self.take(rows)
+    def blocks(self) -> Iterator["Predictions"]:
+        return map(self.take, block_slices(self.scores))
+
+    def stretches(self) -> Iterator["Predictions"]:
+        """Yield runs of blocks, for work that makes values for every class a block at a time."""
+        blocks = _DEVICE_STRETCH_BLOCKS if self.scores.is_cuda else _CPU_STRETCH_BLOCKS
+        return map(self.take, block_slices(self.scores, blocks))
 
     def weight_array(self) -> Array:
         return np.ones(len(self)) if self.weights is None else self.weights
@@ -120,16 +126,16 @@ def add_up(parts: Iterable[Any]) -> Any:
     return reduce(add, parts, None)
 
 
-def block_slices(scores: torch.Tensor, least_values: int = 0) -> Iterator[slice]:
-    step = max(1, _block_rows(scores, least_values))
+def block_slices(scores: torch.Tensor, blocks: int = 1) -> Iterator[slice]:
+    """Yield slices of up to `blocks` blocks, with no more rows than a block of narrow scores."""
+    least_columns = 16 if scores.is_cuda else 2
+    columns = max(scores.shape[1] / blocks, least_columns)
+    step = max(1, int(_block_values(scores) / columns))
     for start in range(0, len(scores), step):
         yield slice(start, start + step)
 
 
-def _block_rows(scores: torch.Tensor, least_values: int) -> int:
+def _block_values(scores: torch.Tensor) -> int:
     if not scores.is_cuda:
-        return max(_CPU_BLOCK_VALUES, least_values) // max(2, scores.shape[1])
-    card = scores.device
-    cached = torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
-    room = (torch.cuda.mem_get_info(card)[0] + cached) // _DEVICE_BYTES_PER_VALUE
-    return min(room, _DEVICE_BLOCK_VALUES) // max(16, scores.shape[1])
+        return _CPU_BLOCK_VALUES
+    return min(free_bytes(scores.device) // _DEVICE_BYTES_PER_VALUE, _DEVICE_BLOCK_VALUES)

@@ -28,7 +28,8 @@ class Ranked:
         rows = cells.exact_rows()
         if rows is None:
             negatives, positives = cells.by_outcome.T
-            return cls(negatives, positives, cells.probability * cells.weight, _wins_within(cells))
+            wins = wins_within(cells.by_outcome, cells.sum_x, cells.sum_xx)
+            return cls(negatives, positives, cells.probability * cells.weight, wins)
         rank, probability, happened, weights = rows
         order = np.argsort(rank)
         rank, weights, happened = rank[order], weights[order], happened[order]
@@ -38,11 +39,10 @@ class Ranked:
         return cls(negatives, positives, expected, 0.5)
 
     def auroc(self) -> float:
-        pairs = self.negatives.sum() * self.positives.sum()
-        if pairs == 0:
+        found = float(area_under(self.negatives, self.positives, self.tie_wins))
+        if math.isnan(found):
             raise Undefined(ONE_OUTCOME)
-        beaten = np.cumsum(self.negatives) - self.negatives * (1 - self.tie_wins)
-        return min(float(self.positives @ beaten / pairs), 1.0)
+        return found
 
     def equal_mass_gaps(self, bins: int) -> Array:
         """Each bin's signed part of the ECE. Tied rows are shared between bins in proportion."""
@@ -51,21 +51,31 @@ class Ranked:
         return np.diff(np.interp(np.linspace(0, weight[-1], bins + 1), weight, gap)) / weight[-1]
 
 
-def _wins_within(cells: Cells) -> Array:
-    """From each outcome's mean and variance inside the cell."""
-    means = ratio(cells.sum_x, cells.by_outcome)
-    variances = np.maximum(ratio(cells.sum_xx, cells.by_outcome) - means**2, 0)
-    rounding = 1e-7 * (1 + np.abs(cells.log_odds))
+def area_under(negatives: Array, positives: Array, tie_wins: Array | float) -> Array:
+    """Return the AUROC of weights whose scores rise along the last axis; NaN for one outcome."""
+    beaten = np.cumsum(negatives, -1) - negatives * (1 - tie_wins)
+    pairs = negatives.sum(-1) * positives.sum(-1)
+    return np.minimum(ratio(np.einsum("...s,...s", positives, beaten), pairs, math.nan), 1.0)
+
+
+def wins_within(by_outcome: Array, sum_x: Array, sum_xx: Array) -> Array:
+    """Estimate how often a cell's positives outrank its negatives, from their means and spreads."""
+    means = ratio(sum_x, by_outcome)
+    variances = np.maximum(ratio(sum_xx, by_outcome) - means**2, 0)
+    rounding = 1e-7 * (1 + np.abs(sum_x.sum(1) / by_outcome.sum(1)))
     return ndtr((means[:, 1] - means[:, 0]) / (np.sqrt(variances.sum(1)) + rounding))
 
 
-def auroc_influence(cells: Cells) -> Array:
-    """DeLong's placements, centred: cells x outcomes."""
-    totals = cells.by_outcome.sum(0)
-    shares = cells.by_outcome / totals
-    below = np.cumsum(shares, axis=0) - shares / 2
-    placements = np.column_stack([1 - below[:, 1], below[:, 0]])
-    return (placements - shares[:, 1] @ below[:, 0]) / totals
+def placements(negatives: Array, positives: Array) -> tuple[Array, Array]:
+    """Return DeLong's centred placements of a negative and of a positive, over their total weights.
+
+    The last axis runs over cells.
+    """
+    totals = [weights.sum(-1, keepdims=True) for weights in (negatives, positives)]
+    shares = negatives / totals[0], positives / totals[1]
+    negatives_below, positives_below = (np.cumsum(share, -1) - share / 2 for share in shares)
+    area = (shares[1] * negatives_below).sum(-1, keepdims=True)
+    return (1 - positives_below - area) / totals[0], (negatives_below - area) / totals[1]
 
 
 def auroc_estimate(area: float, error: float, critical: float) -> Estimate:
@@ -79,5 +89,6 @@ def auroc_estimate(area: float, error: float, critical: float) -> Estimate:
 
 def binary_auroc(cells: Cells, ranked: Ranked) -> Estimate:
     area = ranked.auroc()
-    error = float(np.linalg.norm(cells.unit_totals(auroc_influence(cells))))
+    influence = np.column_stack(placements(*cells.by_outcome.T))
+    error = float(np.linalg.norm(cells.unit_totals(influence)))
     return auroc_estimate(area, error, cells.critical)

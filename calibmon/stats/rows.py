@@ -1,6 +1,7 @@
 """Per-row quantities in float64, on the device that holds the scores."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.functional import softplus
 
 from calibmon.serving.correction import as_logits, clipped_logs
 from calibmon.stats.classes import UNKNOWN
-from calibmon.stats.predictions import Predictions, ScoreSpec
+from calibmon.stats.predictions import Predictions, ScoreSpec, block_slices
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,49 @@ class Forecasts:
 
 @dataclass(frozen=True)
 class Rows:
-    """What the scores alone say about each row."""
+    """This is what the scores alone say about each row."""
 
+    scores: torch.Tensor  # as the model gave them
     event: Forecasts  # the positive class or, with more than two classes, the top label
     predicted: torch.Tensor
     confidence: torch.Tensor
     confidence_log_odds: torch.Tensor
     clipped: torch.Tensor
-    classwise: Forecasts | None = None
-    log_probability: torch.Tensor | None = None
 
     def happened(self, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
         return labels == (self.predicted if score_spec.positive is None else score_spec.positive)
 
 
 def describe_rows(predictions: Predictions) -> Rows:
-    scores = predictions.scores.double()
     describe = _binary_rows if predictions.score_spec.binary else _multiclass_rows
-    return describe(scores, predictions.score_spec)
+    return describe(predictions.scores, predictions.score_spec)
+
+
+def class_forecasts(rows: Rows, score_spec: ScoreSpec) -> Iterator[tuple[slice, Forecasts]]:
+    """Yield a multiclass model's forecasts of every class, a block of rows at a time."""
+    scores = rows.scores
+    if score_spec.output != "logits":
+        for block in block_slices(scores):
+            given = scores[block].double().contiguous()
+            yield block, Forecasts(given, _log_odds(given, score_spec.epsilon), given)
+        return
+    top, (highest, log_total) = rows.predicted[:, None], _normalisers(rows)
+    for block in block_slices(scores):
+        log_probability = (scores[block].contiguous() - highest[block]).sub_(log_total[block])
+        probability = log_probability.exp()
+        log_odds = log_probability.sub_((1 - probability).log_())
+        log_odds.scatter_(1, top[block], rows.event.log_odds[block])
+        yield block, Forecasts(probability, log_odds, log_odds)
+
+
+def _normalisers(rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the two terms that log-softmax subtracts. Their sum would lose digits."""
+    highest = rows.scores.gather(1, rows.predicted[:, None]).double()
+    return highest, _top_log_loss(rows.event.log_odds)
+
+
+def _top_log_loss(log_odds: torch.Tensor) -> torch.Tensor:
+    return log_odds.neg().exp_().log1p_()
 
 
 def logits_of(scores: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
@@ -48,13 +74,14 @@ def logits_of(scores: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
 
 
 def log_losses(rows: Rows, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
-    if rows.log_probability is not None:
-        losses = -rows.log_probability.gather(1, labels.clamp(min=0)[:, None])[:, 0]
-        return losses.masked_fill_(labels == UNKNOWN, 0)
-    log_odds = rows.event.log_odds[:, 0]
-    return softplus(
-        torch.where(rows.happened(labels, score_spec), -log_odds, log_odds), threshold=40
-    )
+    if score_spec.binary:
+        log_odds, happened = rows.event.log_odds[:, 0], rows.happened(labels, score_spec)
+        return softplus(torch.where(happened, -log_odds, log_odds), threshold=40)
+    log_probability = logits_of(rows.scores.gather(1, labels.clamp(min=0)[:, None]), score_spec)
+    if score_spec.output == "logits":
+        highest, log_total = _normalisers(rows)
+        log_probability = log_probability - highest - log_total
+    return -log_probability[:, 0].masked_fill_(labels == UNKNOWN, 0)
 
 
 def _log_odds(probability: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -63,9 +90,9 @@ def _log_odds(probability: torch.Tensor, epsilon: float) -> torch.Tensor:
     return (probability / (1 - probability)).log_().nan_to_num_(posinf=bound, neginf=-bound)
 
 
-def _binary_rows(scores: torch.Tensor, score_spec: ScoreSpec) -> Rows:
+def _binary_rows(given: torch.Tensor, score_spec: ScoreSpec) -> Rows:
     assert score_spec.positive is not None
-    two_columns = scores.shape[1] == 2
+    scores, two_columns = given.double(), given.shape[1] == 2
     scored_class = score_spec.positive if two_columns else 1
     score = scores[:, scored_class if two_columns else 0].contiguous()
     if score_spec.output == "logits":
@@ -79,6 +106,7 @@ def _binary_rows(scores: torch.Tensor, score_spec: ScoreSpec) -> Rows:
     if scored_class != score_spec.positive:
         probability, log_odds, rank = 1 - probability, -log_odds, -rank
     return Rows(
+        scores=given,
         event=Forecasts(probability[:, None], log_odds[:, None], rank[:, None]),
         predicted=(log_odds > 0 if score_spec.positive == 1 else log_odds < 0).long(),
         confidence=torch.maximum(probability, 1 - probability),
@@ -89,26 +117,22 @@ def _binary_rows(scores: torch.Tensor, score_spec: ScoreSpec) -> Rows:
 
 def _multiclass_rows(scores: torch.Tensor, score_spec: ScoreSpec) -> Rows:
     highest, top = scores.max(1, keepdim=True)
+    highest = highest.double()
     if score_spec.output == "logits":
-        centred = scores - highest
-        # The top label's odds come from the other logits: 1 - p would round to 0.
-        others = centred.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)
-        log_probability = centred.sub_(others.exp().log1p_())
-        probability = log_probability.exp()
-        rank = log_odds = (log_probability - (1 - probability).log_()).scatter_(1, top, -others)
+        log_odds = _top_log_odds(scores, highest, top)
+        event = Forecasts(_top_log_loss(log_odds).neg_().exp_(), log_odds, log_odds)
         clipped = torch.zeros_like(top[:, 0], dtype=torch.bool)
     else:
-        rank = probability = scores
-        log_probability = logits_of(scores, score_spec)
-        log_odds = _log_odds(scores, score_spec.epsilon)
+        event = Forecasts(highest, _log_odds(highest, score_spec.epsilon), highest)
         clipped = (scores.amin(1) == 0) | (highest[:, 0] == 1)
-    event = Forecasts(*(values.gather(1, top) for values in (probability, log_odds, rank)))
-    return Rows(
-        event=event,
-        predicted=top[:, 0],
-        confidence=event.probability[:, 0],
-        confidence_log_odds=event.log_odds[:, 0],
-        clipped=clipped,
-        classwise=Forecasts(probability, log_odds, rank),
-        log_probability=log_probability,
-    )
+    return Rows(scores, event, top[:, 0], event.probability[:, 0], event.log_odds[:, 0], clipped)
+
+
+def _top_log_odds(logits: torch.Tensor, highest: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+    """The top label's odds come from the other logits, because 1 - p would round to 0."""
+    second, total = torch.empty_like(highest), torch.empty_like(highest)
+    for block in block_slices(logits):
+        others = logits[block].to(torch.float64, copy=True).scatter_(1, top[block], -math.inf)
+        torch.amax(others, 1, keepdim=True, out=second[block])
+        torch.sum(others.sub_(second[block]).exp_(), 1, keepdim=True, out=total[block])
+    return highest - second - total.log_()

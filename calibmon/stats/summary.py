@@ -9,8 +9,9 @@ import torch
 from calibmon.serving.novelty import FLAG_LEVEL
 from calibmon.stats.arrays import Array
 from calibmon.stats.bins import Bins, bin_of, snap_to_edges
+from calibmon.stats.class_sums import sum_classes
 from calibmon.stats.classes import UNKNOWN, UNLABELLED
-from calibmon.stats.histogram import COARSE, FINE, Histogram, cell_count, cell_of, sum_by
+from calibmon.stats.histogram import FINE, Histogram, cell_count, cell_of, sum_by
 from calibmon.stats.predictions import Predictions, add, add_up
 from calibmon.stats.rows import Rows, describe_rows, log_losses
 from calibmon.stats.totals import Totals
@@ -67,14 +68,7 @@ class Summary(_Additive):
 
 
 def summarise(predictions: Predictions, bins: int) -> Summary:
-    # A block must outweigh the per-class histogram that it fills.
-    least_values = 0 if predictions.score_spec.binary else predictions.scores.shape[1] * 2_000
-    blocks = predictions.blocks(min(least_values, 2**22))
-    return add_up(_summarise_block(block, bins) for block in blocks)
-
-
-def class_outcomes(labels: torch.Tensor, classes: int) -> torch.Tensor:
-    return labels[:, None] == torch.arange(classes, device=labels.device)
+    return add_up(_summarise_block(block, bins) for block in predictions.stretches())
 
 
 def _summarise_block(block: Predictions, bins: int) -> Summary:
@@ -128,21 +122,19 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
 
 def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSummary:
     labels, weights = block.on_device(block.labels), block.device_weights()
+    given_weights = None if block.weights is None else weights
     happened, correct = rows.happened(labels, block.score_spec), labels == rows.predicted
     probability = rows.event.probability[:, 0]
     residual, lean = happened.double() - probability, 1 - 2 * probability
     snapped = snap_to_edges(rows.event.probability, bins)
     event_bins = top_label_bins = Bins.of(snapped, happened[:, None], weights, bins)
     class_histogram = class_bins = None
-    if rows.classwise is None:
+    if block.score_spec.binary:
         brier = residual**2
         confidence = torch.maximum(snapped, 1 - snapped)
         top_label_bins = Bins.of(confidence, correct[:, None], weights, bins)
     else:
-        each = class_outcomes(labels, len(block.score_spec.classes))
-        brier = (rows.classwise.probability - each.double()).square_().sum(1) + (labels == UNKNOWN)
-        class_histogram = Histogram.of(rows.classwise, each, weights, COARSE)
-        class_bins = Bins.of(snap_to_edges(rows.classwise.probability, bins), each, weights, bins)
+        class_histogram, class_bins, brier = sum_classes(block, rows, labels, given_weights, bins)
     values = {
         "correct": correct,
         "overconfidence": rows.confidence - correct.double(),
@@ -155,7 +147,7 @@ def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSum
     }
     return OutcomeSummary(
         Totals.of(values, weights, block.clusters),
-        Histogram.of(rows.event, happened[:, None], weights, FINE, block.clusters),
+        Histogram.of(rows.event, happened[:, None], given_weights, block.clusters),
         event_bins,
         top_label_bins,
         class_histogram,

@@ -12,7 +12,7 @@ from calibmon.errors import Undefined
 from calibmon.stats import estimate
 from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate
-from calibmon.stats.histogram import FINE, Histogram
+from calibmon.stats.histogram import Histogram
 from calibmon.stats.logistic import BACKWARDS, CONSTANT, Line, fit_line, fit_scale
 from calibmon.stats.predictions import Predictions, RowSource, add_up, block_slices
 from calibmon.stats.rows import describe_rows, logits_of
@@ -29,8 +29,8 @@ def event_cells(predictions: Predictions) -> Cells:
     def histogram(block: Predictions) -> Histogram:
         rows = describe_rows(block)
         happened = rows.happened(block.on_device(block.labels), block.score_spec)[:, None]
-        weights = block.device_weights()
-        return Histogram.of(rows.event, happened, weights, FINE, block.clusters)
+        weights = None if block.weights is None else block.device_weights()
+        return Histogram.of(rows.event, happened, weights, block.clusters)
 
     return Cells(add_up(map(histogram, predictions.blocks())))
 
@@ -47,7 +47,9 @@ def find_temperature(predictions: Predictions) -> Estimate:
 
 def multiclass_temperature(source: RowSource) -> Estimate:
     head = source.head()
-    if not source.total(partial(_differs_from, head.scores[0].cpu())):
+    differs = partial(_differs_from, head.scores[0].cpu())
+    # The first rows nearly always settle this, which spares a pass over the rest.
+    if not differs(head.take(slice(_LEAST_START_ROWS))) and not source.total(differs):
         raise Undefined(CONSTANT)
     return _inverse(_multiclass_scale(source, _starting_scale(head)))
 
