@@ -23,6 +23,7 @@ from sklearn.svm import LinearSVC
 from torch import nn
 
 import calibmon
+from calibmon.serving.flavours.transformers import Transformers
 from support import cli, evaluate, log_sklearn, needs_export, takes
 
 RANDOM = np.random.default_rng(0)
@@ -568,6 +569,21 @@ def test_classes_that_share_a_name_stay_apart(client, monkeypatch):
     assert evaluate("models:/m/1", rows.assign(outcome=labels))["labelled_rows"] == len(rows)
     with pytest.raises(calibmon.CalibmonError, match=r"Did you mean 'bee \([12]\)'"):
         evaluate("models:/m/1", rows.assign(outcome=np.resize(["ant", "bee (3)"], len(rows))))
+
+
+def test_texts_are_padded_little_and_keep_their_order(tmp_path, monkeypatch, random):
+    monkeypatch.chdir(tmp_path)
+    texts = [" ".join(["word"] * count) for count in random.integers(1, 30, 320)]
+    pipeline, masks = text_pipeline(pd.DataFrame({"text": texts})), []
+    flavour = Transformers(None, pipeline)
+    alone = [flavour.score([text], hidden=True) for text in texts[:20]]
+    pipeline.model.register_forward_pre_hook(
+        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+    )
+    together = flavour.score(texts, hidden=True)
+    assert sum(mask.numel() for mask in masks) < 1.15 * sum(mask.sum() for mask in masks)
+    assert together.hidden[:20] == approx(np.vstack([each.hidden for each in alone]), abs=1e-5)
+    assert together.scores[:20] == approx(np.vstack([each.scores for each in alone]), abs=1e-6)
 
 
 def test_a_plain_callable(client, monkeypatch):

@@ -57,10 +57,17 @@ class Transformers(Flavour):
 
         can_pad = self.takes_images or self.raw.tokenizer.pad_token is not None
         options = {} if self.takes_images else {"truncation": True}
+        rows = self.prepare(data)
+        # A batch is padded to its longest text, so texts of like length go together. The longest
+        # go first, so that a batch that does not fit in memory fails at once.
+        lengths = [0 if self.takes_images else len(str(row)) for row in rows]
+        order = np.argsort(np.negative(lengths), kind="stable")
         with self._watching(keep, {"output_hidden_states": True} if hidden else {}):
-            self.raw(self.prepare(data), batch_size=self.batch_rows if can_pad else 1, **options)
-        features = np.concatenate(layers) if layers else None
-        return Scored(np.concatenate(logits), "logits", self._names, features)
+            in_order = [rows[index] for index in order]
+            self.raw(in_order, batch_size=self.batch_rows if can_pad else 1, **options)
+        back = np.argsort(order)
+        features = np.concatenate(layers)[back] if layers else None
+        return Scored(np.concatenate(logits)[back], "logits", self._names, features)
 
     def _pooled(self, states: Any, mask: Any) -> Any:
         """For text the middle layer: fine-tuning leaves little but the label in the last."""
