@@ -2,11 +2,13 @@
 
 import base64
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image, ImageOps
 
 from calibmon.errors import CalibmonError
@@ -17,6 +19,7 @@ from calibmon.stats.arrays import Array
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LONGEST_PATH = 1024
+_MOST_THREADS = 8  # each holds one image at its full size
 
 
 def read_images(
@@ -35,13 +38,18 @@ def read_images(
 
     load: Callable[[str], Any] = pixels if column.kind == "image" else encoded
     loaded = np.empty(len(cells), dtype=object)
-    for position, path in enumerate(trimmed(cells).fillna("")):
-        try:
-            loaded[position] = load(path)
-        except (OSError, Image.DecompressionBombError) as error:
-            cause = getattr(error, "strerror", None) or "not an image that can be read"
-            problem = f"names no usable image ({cause}). Paths are local, and relative to the file."
-            reader.fail(cells, np.arange(len(cells)) == position, problem)
+    # Pillow lets other threads run while it decodes and resizes.
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+        images = pool.map(load, trimmed(cells).fillna(""))
+        for position in range(len(cells)):
+            try:
+                loaded[position] = next(images)
+            except (OSError, Image.DecompressionBombError) as error:
+                cause = getattr(error, "strerror", None) or "not an image that can be read"
+                problem = (
+                    f"names no usable image ({cause}). Paths are local, and relative to the file."
+                )
+                reader.fail(cells, np.arange(len(cells)) == position, problem)
     return loaded
 
 
