@@ -40,7 +40,7 @@ def fit_profile(
     profile = Profile(numeric, view.texts.columns.tolist(), marginals, inputs, hidden, {})
     scores = profile.scores(view.take(held), logits[held])
     profile.held_out.update({name: np.sort(values) for name, values in scores.items()})
-    combined = np.sum(list(profile.evidence(scores, own=True).values()), axis=0)
+    combined = profile.combined(scores, own=True)
     profile.held_out["combined"] = np.sort(combined)
     p_values = np.full(len(logits), np.nan)
     p_values[held] = profile.p_values(combined, own=True)

@@ -19,12 +19,17 @@ def library_of(values: Any) -> Any:
     return torch if torch is not None and torch.is_tensor(values) else np
 
 
-def as_type(values: Any, name: str) -> Any:
-    library = library_of(values)
-    return np.asarray(values, dtype=name) if library is np else values.to(getattr(library, name))
+def as_type(values: Any, dtype: Any) -> Any:
+    """Convert to `dtype`, which is a name or one of the library's own types."""
+    if (library := library_of(values)) is np:
+        return np.asarray(values, dtype=dtype)
+    return values.to(getattr(library, dtype) if isinstance(dtype, str) else dtype)
 
 
 def beside(values: Any, array: Array) -> Any:
     """Return `array` in the library and on the device of `values`."""
-    library = library_of(values)
-    return array if library is np else library.tensor(array).to(values.device, non_blocking=True)
+    if (library := library_of(values)) is np:
+        return array
+    # A copy from pinned memory does not wait for the kernels that are queued before it.
+    tensor = library.tensor(array).pin_memory() if values.is_cuda else library.tensor(array)
+    return tensor.to(values.device, non_blocking=values.is_cuda)

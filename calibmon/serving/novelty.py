@@ -2,17 +2,22 @@
 
 No one score sees every kind of strangeness. Each becomes a p-value on held-out reference rows,
 their weighted reciprocals are summed, and the sum becomes a p-value on the same rows.
+
+The scores are worked out by the library that holds the rows: NumPy, or torch on any device.
 """
 
 import json
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .correction import Array, log_softmax
+from .arrays import Array, as_type, beside, library_of
+from .correction import log_softmax
 from .versions import FORMAT_VERSION, check_version
 from .views import View, fold
 
@@ -31,6 +36,7 @@ WEIGHTS = {
 }
 _FARTHEST = 1e6
 _BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache
+_DEVICE_BLOCK_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -43,22 +49,27 @@ class Space:
     spacing: Array  # how far apart the rows lie around each row of the bank
 
     def place(self, values: Array) -> Array:
-        return (values - self.centre).astype(np.float32) @ self.whitening
+        return as_type(values - self.centre, self.whitening.dtype) @ self.whitening
+
+    @cached_property
+    def _ordering(self) -> Array:
+        """One product with this gives |b|^2 - 2 p.b, which orders the bank as the distance does."""
+        return library_of(self.bank).vstack([-2 * self.bank.T, (self.bank**2).sum(1)])
 
     def nearest(self, points: Array) -> Array:
-        # One product gives |b|^2 - 2 p.b, which orders the bank as the distance does.
-        bank = np.vstack([-2 * self.bank.T, (self.bank**2).sum(1)])
-        padded = np.hstack([points, np.ones((len(points), 1), np.float32)])
-        starts = range(0, len(points), _BLOCK_ROWS)
-        return np.concatenate([(padded[s : s + _BLOCK_ROWS] @ bank).argmin(1) for s in starts])
+        library = library_of(points)
+        step = _BLOCK_ROWS if library is np else _DEVICE_BLOCK_ROWS
+        padded = library.hstack([points, library.ones_like(points[:, :1])])
+        blocks = (padded[start : start + step] for start in range(0, len(points), step))
+        return library.concatenate([(block @ self._ordering).argmin(1) for block in blocks])
 
     def distances(self, values: Array) -> tuple[Array, Array]:
-        """To the nearest reference row, allowing for sparse regions, and to the centre."""
-        points = self.place(values)
+        """Measure to the nearest reference row, allowing for sparse regions, and to the centre."""
+        library, points = library_of(values), self.place(values)
         nearest = self.nearest(points)
-        gap = np.linalg.norm(points - self.bank[nearest], axis=1)
-        # Rounding must not order the many rows that repeat a reference row exactly.
-        return np.round(gap / np.sqrt(self.spacing[nearest]), 3), np.linalg.norm(points, axis=1)
+        gap = library.linalg.norm(points - self.bank[nearest], axis=1)
+        neighbour = gap / library.sqrt(self.spacing[nearest])
+        return _rounded(neighbour), _rounded(library.linalg.norm(points, axis=1))
 
 
 @dataclass(frozen=True)
@@ -83,22 +94,25 @@ class Marginals:
         ]
 
     def standardised(self, numbers: Array) -> Array:
+        library = library_of(numbers)
         values = ((numbers - self.mean) / self.spread).clip(-_FARTHEST, _FARTHEST)
-        return np.where(np.isnan(values), 0, values)
+        return library.where(library.isnan(values), 0, values)
 
     def encode(self, numbers: Array, codes: list[Array]) -> Array:
         hot = [
-            code[:, None] == np.arange(count)
+            beside(numbers, code[:, None] == np.arange(count))
             for code, count in zip(codes, self.encoded, strict=True)
         ]
-        return fold(np.hstack([self.standardised(numbers), *hot]))
+        values = self.standardised(numbers)
+        return fold(library_of(numbers).hstack([values, *hot]) if hot else values)
 
     def beyond_range(self, numbers: Array) -> Array:
-        excess = np.maximum(numbers - self.highest, self.lowest - numbers) / self.spread
-        return np.minimum(np.fmax(excess - 1e-6, 0), _FARTHEST)
+        library = library_of(numbers)
+        excess = library.maximum(numbers - self.highest, self.lowest - numbers) / self.spread
+        return library.fmax(excess - 1e-6, library.zeros_like(self.spread)).clip(max=_FARTHEST)
 
     def missing(self, numbers: Array) -> Array:
-        return np.isnan(numbers) * self.missing_surprise
+        return library_of(numbers).isnan(numbers) * self.missing_surprise
 
     def rare(self, codes: list[Array]) -> Array:
         pairs = zip(codes, self.category_surprise, strict=True)
@@ -114,22 +128,35 @@ class Profile:
     hidden: Space | None
     held_out: dict[str, Array]  # each score, and "combined", on held-out reference rows, sorted
 
+    def converted(self, convert: Callable[[Array], Any]) -> "Profile":
+        """Return a profile whose `scores` takes rows that were converted in the same way."""
+
+        def part(own: Any) -> Any:
+            given = {each.name: getattr(own, each.name) for each in fields(own)} if own else {}
+            arrays = {name: convert(v) for name, v in given.items() if isinstance(v, np.ndarray)}
+            return own and replace(own, **arrays)
+
+        return replace(
+            self, marginals=part(self.marginals), inputs=part(self.inputs), hidden=part(self.hidden)
+        )
+
     def scores(self, view: View, logits: Array) -> dict[str, Array]:
         """Higher always means stranger."""
-        scores = {"confidence": np.round(-log_softmax(logits).max(1), 9)}
-        codes = self.marginals.codes(view.texts)
-        if view.numbers.size:
-            scores["range"] = self.marginals.beyond_range(view.numbers).max(1)
-            scores["missing"] = self.marginals.missing(view.numbers).max(1)
+        library, marginals = library_of(logits), self.marginals
+        scores = {"confidence": library.round(-library.amax(log_softmax(logits), 1), decimals=9)}
+        codes = marginals.codes(view.texts)
+        if view.numbers.shape[1]:
+            scores["range"] = library.amax(marginals.beyond_range(view.numbers), 1)
+            scores["missing"] = library.amax(marginals.missing(view.numbers), 1)
         if codes:
-            scores["category"] = self.marginals.rare(codes).max(1)
+            scores["category"] = beside(logits, marginals.rare(codes).max(1))
         if self.inputs is not None:
-            neighbour, distance = self.inputs.distances(self.marginals.encode(view.numbers, codes))
+            neighbour, distance = self.inputs.distances(marginals.encode(view.numbers, codes))
             # A blank image is strange for lying too near the centre.
-            scores |= {"input neighbour": neighbour, "input nearness": -np.round(distance, 3)}
+            scores |= {"input neighbour": neighbour, "input nearness": -distance}
         if self.hidden is not None and view.hidden is not None:
             neighbour, distance = self.hidden.distances(view.hidden)
-            scores |= {"hidden neighbour": neighbour, "hidden distance": np.round(distance, 3)}
+            scores |= {"hidden neighbour": neighbour, "hidden distance": distance}
         return scores
 
     def evidence(self, scores: dict[str, Array], own: bool = False) -> dict[str, Array]:
@@ -139,8 +166,11 @@ class Profile:
             for name, values in scores.items()
         }
 
+    def combined(self, scores: dict[str, Array], own: bool = False) -> Array:
+        return np.sum(list(self.evidence(scores, own).values()), axis=0)
+
     def strangeness(self, view: View, logits: Array) -> Array:
-        return np.sum(list(self.evidence(self.scores(view, logits)).values()), axis=0)
+        return self.combined(self.scores(view, logits))
 
     def p_values(self, strangeness: Array, own: bool = False) -> Array:
         return _p_value(self.held_out["combined"], strangeness, own)
@@ -179,6 +209,11 @@ class Profile:
         return cls(
             stored["numeric"], stored["categorical"], marginals, inputs, hidden, part("held_out")
         )
+
+
+def _rounded(distances: Array) -> Array:
+    """Rounding errors must not order the many rows that repeat a reference row exactly."""
+    return library_of(distances).round(as_type(distances, "float32"), decimals=3)
 
 
 def _p_value(held_out: Array, values: Array, own: bool) -> Array:

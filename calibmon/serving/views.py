@@ -1,19 +1,22 @@
 """Rows as the novelty score sees them: a bounded number of values, whatever the input's size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .correction import Array
+from .arrays import Array, as_type, beside, library_of
 
 WIDTH = 1024
 
 
 @dataclass(frozen=True)
 class View:
+    """The arrays may be tensors on a device, except where views are added."""
+
     numbers: Array  # rows x values, with NaN for missing ones
     texts: pd.DataFrame
     hidden: Array | None
@@ -21,6 +24,10 @@ class View:
     def take(self, rows: Array | slice) -> "View":
         hidden = None if self.hidden is None else self.hidden[rows]
         return View(self.numbers[rows], self.texts.iloc[rows], hidden)
+
+    def converted(self, convert: Callable[[Any], Any]) -> "View":
+        hidden = None if self.hidden is None else convert(self.hidden)
+        return View(convert(self.numbers), self.texts, hidden)
 
     def __add__(self, other: "View") -> "View":
         layers = [layer for layer in (self.hidden, other.hidden) if layer is not None]
@@ -36,9 +43,9 @@ def holds_tensors(column: pd.Series) -> bool:
 
 
 def view_of(
-    data: Any, numeric: Sequence[Any], categorical: Sequence[Any], hidden: Array | None, rows: int
+    data: Any, numeric: Sequence[Any], categorical: Sequence[Any], hidden: Any, rows: int
 ) -> View:
-    """`data` is what the model takes: a frame, a dictionary of arrays, or one array."""
+    """`data` is what the model takes: a frame, a dictionary of arrays, an array or a tensor."""
     names = [*numeric, *categorical]
     if not names:
         data = pd.DataFrame(index=range(rows))
@@ -47,7 +54,7 @@ def view_of(
     elif not isinstance(data, pd.DataFrame) and categorical:
         data = pd.DataFrame(np.reshape(data, (rows, -1)), columns=names)
     if not isinstance(data, pd.DataFrame):
-        numbers, texts = np.reshape(data, (rows, -1)), pd.DataFrame(index=range(rows))
+        numbers, texts = library_of(data).reshape(data, (rows, -1)), pd.DataFrame(index=range(rows))
     elif not categorical and not set(numeric) <= set(data.columns):  # a tensor in another form
         numbers, texts = _numbers(data), data.iloc[:, :0]
     else:
@@ -67,20 +74,26 @@ def _numbers(frame: pd.DataFrame) -> Array:
 
 
 def fold(values: Any) -> Array:
-    """At most WIDTH columns. Summing wider rows with fixed random signs keeps distances."""
+    """Return at most WIDTH columns. Summing wider rows with fixed random signs keeps distances."""
     rows, width = values.shape
     sparse = hasattr(values, "tocoo")
     if width <= WIDTH:
-        return np.asarray(values.toarray() if sparse else values, dtype=np.float64)
+        return as_type(values.toarray() if sparse else values, "float64")
     if sparse:
         cells = values.tocoo()
         slots = cells.row.astype(np.int64) * WIDTH + cells.col % WIDTH
         return np.bincount(slots, cells.data * _signs(cells.col), rows * WIDTH).reshape(rows, WIDTH)
-    signed = np.nan_to_num(values * _signs(np.arange(width)), copy=False)
+    library, signed = library_of(values), values * beside(values, _signs_of_columns(width))
+    signed = np.nan_to_num(signed, copy=False) if library is np else signed.nan_to_num_()
     whole = width - width % WIDTH
-    folded = signed[:, :whole].reshape(rows, -1, WIDTH).sum(1, dtype=np.float64)
+    folded = signed[:, :whole].reshape(rows, -1, WIDTH).sum(1, dtype=library.float64)
     folded[:, : width - whole] += signed[:, whole:]
     return folded
+
+
+@lru_cache(maxsize=4)
+def _signs_of_columns(width: int) -> Array:
+    return _signs(np.arange(width))
 
 
 def _signs(positions: Array) -> Array:
