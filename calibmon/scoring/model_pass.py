@@ -1,6 +1,12 @@
-"""The one pass through the model: batches in, records on disk and a few bounded extras out."""
+"""This is the one pass through the model: batches in, records and a few bounded extras out.
 
+On a GPU five steps work at once, each on a batch of its own: reading, staging, the model,
+examining its answer, and gathering. The caller's thread runs the model and writes the records.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +14,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader, Chunk
 from calibmon.inputs.columns import Column
 from calibmon.inputs.table import chunk_rows
-from calibmon.novelty.explaining import explain
 from calibmon.scoring.output_spec import OutputSpec, ScoreStats
+from calibmon.scoring.overlap import ahead, behind, in_lane, overlaps
 from calibmon.scoring.records import (
     id_range,
     locator,
@@ -23,22 +30,25 @@ from calibmon.scoring.records import (
     write_tables,
 )
 from calibmon.scoring.sample import Sample, ViewSample
-from calibmon.scoring.scorer import Scorer
+from calibmon.scoring.scorer import Answer, Scorer
+from calibmon.scoring.staging import is_one_tensor, joined
+from calibmon.scoring.strange_rows import StrangeRows, strangest
+from calibmon.scoring.summarising import HeldRows, Summariser
 from calibmon.serving.flavours.base import Scored
-from calibmon.serving.novelty import FLAG_LEVEL, Profile
+from calibmon.serving.novelty import Profile
 from calibmon.serving.views import View, view_of
-from calibmon.stats.arrays import Array, to_tensor
+from calibmon.stats.arrays import Array, device_for_sums, on_host, to_array
+from calibmon.stats.grouping import Group
 from calibmon.stats.predictions import add
-from calibmon.stats.summary import HIGH_CONFIDENCE
+from calibmon.stats.summary import Summary
 from calibmon.stats.validation import as_score_matrix, check_scores
 
-_OOD_ROWS = 20
 _CLASSES_GUESS = 256
 
 
 @dataclass(frozen=True)
 class ScoringOutput:
-    """Adds up over chunks."""
+    """It holds host data only, and adds up over chunks."""
 
     first: Scored  # one row's answer, for what the model says about its scores
     columns: tuple[Column, ...]
@@ -47,6 +57,7 @@ class ScoringOutput:
     score_stats: ScoreStats | None  # where the reading is still to be settled
     views: ViewSample | None  # where a profile is to be built
     ood_rows: pd.DataFrame | None  # where there is a profile, and it flagged rows
+    summaries: dict[Group, Summary] | None = None  # of the corrected scores, if `Job` asks
 
     def __add__(self, other: "ScoringOutput") -> "ScoringOutput":
         tables = [table for table in (self.ood_rows, other.ood_rows) if table is not None]
@@ -56,18 +67,20 @@ class ScoringOutput:
             ids=id_range(self.ids + other.ids),
             score_stats=add(self.score_stats, other.score_stats),
             views=add(self.views, other.views),
-            ood_rows=_strangest(pd.concat(tables)) if tables else None,
+            ood_rows=strangest(pd.concat(tables)) if tables else None,
+            summaries=add(self.summaries, other.summaries),
         )
 
 
 @dataclass(frozen=True)
 class Job:
-    """`reading` and `profile` are known for a batch, and are still to be found for a reference."""
+    """A batch has an `output_spec` and a `profile`; a reference has still to find them."""
 
     seed: int
     output_spec: OutputSpec | None = None
     profile: Profile | None = None
     builds_profile: bool = False
+    bins: int | None = None  # with an `output_spec`, asks for summaries as the rows are scored
 
 
 def numeric_names(columns: Iterable[Column]) -> list[Any]:
@@ -77,109 +90,161 @@ def numeric_names(columns: Iterable[Column]) -> list[Any]:
 
 
 def run_model(
-    reader: BatchReader, batches: Iterable[Chunk], scorer: Scorer, job: Job, path: Path
+    reader: BatchReader,
+    batches: Iterable[Chunk],
+    scorer: Scorer,
+    job: Job,
+    path: Path,
+    held: HeldRows | None = None,
 ) -> ScoringOutput:
-    """Score `batches`, which come from `reader`, and write their records to `path`."""
-    random = np.random.default_rng(job.seed)
-    total: ScoringOutput | None = None
+    """Score `batches`, which come from `reader`, and write their records to `path`.
 
-    def tables() -> Iterator[pa.Table]:
-        nonlocal total
+    Another thread may draw on `batches`. `held` is given the rows that are summarised.
+    """
+    steps, device = _Steps(reader, scorer, job, held), scorer.device
+    chunks = joined(batches, scorer.rows_at_once)
+    with ExitStack() as threads:
+        if not overlaps(device):
+            answers = steps.answers(map(steps.stage, chunks))
+            tables: Iterator[pa.Table] = map(steps.gather, map(steps.examine, answers))
+        else:
+            stage = in_lane(steps.stage, device, "stage")
+            examine = in_lane(steps.examine, device, "examine")
+            gather = in_lane(steps.gather, device, "gather")
+            read = threads.enter_context(closing(ahead(chunks)))
+            staged = threads.enter_context(closing(ahead(map(stage, read))))
+            examined = threads.enter_context(closing(behind(examine, steps.answers(staged))))
+            tables = threads.enter_context(closing(behind(gather, examined)))
+        write_tables(path, tables)
+    return steps.output()
+
+
+@dataclass(frozen=True)
+class _Answered:
+    batch: Chunk
+    staged: torch.Tensor | None
+    answer: Answer
+    finished: Any  # on CUDA, the event that follows the model's kernels
+
+
+@dataclass(frozen=True)
+class _Examined:
+    batch: Chunk
+    scores: torch.Tensor
+    scored: Scored  # on the host
+    table: pa.Table
+    score_stats: ScoreStats | None
+    view: View | None
+    novelty_scores: dict[str, Array] | None
+
+
+class _Steps:
+    """Each step sees the batches in order, and no two steps change the same thing."""
+
+    def __init__(
+        self, reader: BatchReader, scorer: Scorer, job: Job, held: HeldRows | None
+    ) -> None:
+        self._reader, self._scorer, self._job = reader, scorer, job
+        self._device, self._where = device_for_sums(scorer.device), reader.table.locate("{}")
+        self._random = np.random.default_rng(job.seed)
+        self._total: ScoringOutput | None = None
+        self._strange: StrangeRows | None = None
+        self._summariser: Summariser | None = None
+        if job.output_spec is not None and job.profile is not None and not job.builds_profile:
+            self._strange = StrangeRows(job.profile, job.output_spec, self._device)
+        if job.output_spec is not None and job.bins is not None:
+            self._summariser = Summariser(job.output_spec.correction, job.bins, held)
+
+    def stage(self, batch: Chunk) -> tuple[Chunk, torch.Tensor | None]:
+        return batch, self._scorer.stage(batch)
+
+    def answers(self, batches: Iterable[tuple[Chunk, torch.Tensor | None]]) -> Iterator[_Answered]:
+        job, device = self._job, self._scorer.device
+        hidden = job.builds_profile or bool(job.profile and job.profile.hidden)
         classes = len(job.output_spec.score_spec.classes) if job.output_spec else _CLASSES_GUESS
-        for batch in batches:
-            while len(batch.facts):
+        for batch, staged in batches:
+            done = 0
+            while done < len(batch.facts):
                 # The reader bounds a batch's inputs; its scores must be bounded too.
-                step = chunk_rows(classes)
-                first, batch = batch.take(slice(step)), batch.take(slice(step, None))
-                table, part = _score_batch(
-                    reader, first, scorer, job, random.random(len(first.facts))
-                )
-                total, classes = add(total, part), part.first.scores.shape[1]
-                yield table
+                rows = slice(done, done + chunk_rows(classes))
+                part, inputs = batch.take(rows), None if staged is None else staged[rows]
+                answer = self._scorer.answer(part, inputs, hidden)
+                done, classes = rows.stop, answer.scores.shape[1]
+                stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+                yield _Answered(part, inputs, answer, stream and stream.record_event())
 
-    write_tables(path, tables())
-    assert total is not None
-    return total
-
-
-def _score_batch(
-    reader: BatchReader, batch: Chunk, scorer: Scorer, job: Job, keys: Array
-) -> tuple[pa.Table, ScoringOutput]:
-    profile, output_spec, where = job.profile, job.output_spec, reader.table.locate("{}")
-    scored = scorer.score(batch, hidden=job.builds_profile or bool(profile and profile.hidden))
-    scores = as_score_matrix(to_tensor(scored.scores))
-    table = record_table(batch.facts, scored.scores)
-    check_scores(
-        scores, output_spec.score_spec.output if output_spec else "logits", locator(table, where)
-    )
-    score_stats = views = ood_rows = None
-    if output_spec is None:
-        score_stats = ScoreStats.of(
-            scores, frozenset(table["label"].unique().drop_null().to_pylist())
-        )
-    else:
-        if max(scores.shape[1], 2) != len(output_spec.score_spec.classes):
+    def examine(self, answered: _Answered) -> _Examined:
+        """Check the scores, and do the part of the novelty score that suits the device."""
+        batch, answer, output_spec = answered.batch, answered.answer, self._job.output_spec
+        if answered.finished is not None:
+            answered.finished.synchronize()
+        scores = as_score_matrix(answer.scores)
+        scored = Scored(to_array(answer.scores), answer.output, answer.names)
+        table = record_table(batch.facts, scored.scores)
+        output = output_spec.score_spec.output if output_spec else "logits"
+        check_scores(scores, output, locator(table, self._where))
+        score_stats = view = novelty_scores = None
+        if output_spec is None:
+            labels = frozenset(table["label"].unique().drop_null().to_pylist())
+            score_stats = ScoreStats.of(scores, labels)
+        elif max(scores.shape[1], 2) != len(output_spec.score_spec.classes):
             raise CalibmonError(
-                f"{reader.table.name} has {scores.shape[1]} scores a row, but the reference has "
-                f"{len(output_spec.score_spec.classes)} classes. Give one score per class."
+                f"{self._reader.table.name} has {scores.shape[1]} scores a row, but the reference "
+                f"has {len(output_spec.score_spec.classes)} classes. Give one score per class."
             )
-        uncorrected_predictions(
-            table, output_spec, scores.device, where
-        )  # a bad label fails at once
-    if job.builds_profile:
-        texts = [column.name for column in reader.columns if column.kind == "text"]
-        view = view_of(
-            batch.features, numeric_names(reader.columns), texts, scored.hidden, len(keys)
+        if self._job.builds_profile:
+            columns = self._reader.columns
+            texts = [column.name for column in columns if column.kind == "text"]
+            view = _view(answered, numeric_names(columns), texts)
+        elif self._strange is not None:
+            view = _view(answered, self._strange.profile.numeric, self._strange.profile.categorical)
+            novelty_scores = self._strange.scores(view, scores)
+        return _Examined(batch, scores, scored, table, score_stats, view, novelty_scores)
+
+    def gather(self, examined: _Examined) -> pa.Table:
+        """Add a batch to all that is kept, and return its records."""
+        batch, scored, table, view = examined.batch, examined.scored, examined.table, examined.view
+        keys, views = self._random.random(len(table)), None
+        if view is not None and self._job.builds_profile:
+            views = ViewSample.of(view, batch, scored.scores, keys)
+        if view is not None and self._strange is not None and examined.novelty_scores:
+            novelty = self._strange.p_values(examined.novelty_scores, view, batch, scored.scores)
+            table = table.append_column("novelty", pa.array(novelty))
+        if (output_spec := self._job.output_spec) is not None:
+            # A bad label fails here, at once.
+            on_cpu = uncorrected_predictions(table, output_spec, torch.device("cpu"), self._where)
+            if self._summariser is not None:
+                self._summariser.add(replace(on_cpu, scores=examined.scores.to(self._device)))
+        bar = math.inf if self._total is None else self._total.sample.bar
+        part = ScoringOutput(
+            replace(scored, scores=scored.scores[:1].copy()),
+            self._reader.columns,
+            Sample.of(batch, scored.scores, keys, bar),
+            id_range(batch.facts.get("id", [])),
+            examined.score_stats,
+            views,
+            None,
         )
-        views = ViewSample.of(view, batch, scored.scores, keys)
-    elif profile is not None and output_spec is not None:
-        view = view_of(
-            batch.features, profile.numeric, profile.categorical, scored.hidden, len(keys)
+        self._total = add(self._total, part)
+        return table
+
+    def output(self) -> ScoringOutput:
+        assert self._total is not None
+        return replace(
+            self._total,
+            ood_rows=self._strange.table() if self._strange else None,
+            summaries=self._summariser.summaries() if self._summariser else None,
         )
-        novelty, ood_rows = _novelty(profile, output_spec, view, batch, scored.scores)
-        table = table.append_column("novelty", pa.array(novelty))
-    first = replace(scored, scores=scored.scores[:1].copy(), hidden=None)
-    sample = Sample.of(batch, scored.scores, keys)
-    return table, ScoringOutput(
-        first,
-        reader.columns,
-        sample,
-        id_range(batch.facts.get("id", [])),
-        score_stats,
-        views,
-        ood_rows,
-    )
 
 
-def _novelty(
-    profile: Profile, output_spec: OutputSpec, view: View, batch: Chunk, scores: Array
-) -> tuple[Array, pd.DataFrame | None]:
-    """Every row's p-value, and a table of the strangest rows."""
-    logits = output_spec.correction.uncorrected_logits(scores)
-    strangeness = profile.strangeness(view, logits)
-    p_values = profile.p_values(strangeness)
-    flagged = np.flatnonzero(p_values <= FLAG_LEVEL)
-    if not len(flagged):
-        return p_values, None
-    probabilities = output_spec.correction.probabilities(scores[flagged])
-    table = _strangest(
-        batch.facts.filter(["id", "row"])
-        .iloc[flagged]
-        .set_axis(flagged)
-        .assign(
-            predicted=np.array(list(map(str, output_spec.score_spec.classes)))[
-                probabilities.argmax(1)
-            ],
-            confidence=probabilities.max(1),
-            novelty_p_value=p_values[flagged],
-            strangeness=strangeness[flagged],
-        )
-    )
-    rows = table.index.to_numpy()
-    return p_values, table.assign(why=explain(profile, view.take(rows), logits[rows]))
+def _view(answered: _Answered, numeric: list[Any], categorical: list[Any]) -> View:
+    """A network's staged input serves the novelty score too, where it is the rows as they came."""
+    features, staged, hidden = answered.batch.features, answered.staged, answered.answer.hidden
+    is_shared = staged is not None and is_one_tensor(features) and not categorical
+    data = _on_cuda_or_host(staged) if is_shared else features
+    return view_of(data, numeric, categorical, _on_cuda_or_host(hidden), len(features))
 
 
-def _strangest(table: pd.DataFrame) -> pd.DataFrame:
-    """Confident rows first: those are the ones that people act on."""
-    order = np.lexsort([-table["strangeness"], table["confidence"] <= HIGH_CONFIDENCE])
-    return table.iloc[order[:_OOD_ROWS]]
+def _on_cuda_or_host(values: Any) -> Any:
+    """A view is in float64, which Apple's GPUs lack, and a CPU leaves it to NumPy."""
+    return values if getattr(values, "is_cuda", False) else on_host(values)

@@ -1,4 +1,4 @@
-"""Runs a network over rows in host memory, chunk by chunk. It needs torch and NumPy only."""
+"""Runs a network over rows, chunk by chunk. It needs torch and NumPy only."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -45,16 +45,19 @@ class ChunkedRunner:
         self._network, self._device, self.chunk_rows = network, device, chunk_rows
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
+    def rows_at_once(self, values_per_row: int) -> int:
+        if self.chunk_rows is not None:
+            return self.chunk_rows
+        on_cpu = self._device.type == "cpu"
+        values = _CPU_CHUNK_VALUES if on_cpu else _DEVICE_CHUNK_VALUES
+        return min(max(values // max(values_per_row, 1), 8), _CPU_ROWS if on_cpu else _DEVICE_ROWS)
+
     def __call__(
-        self, array: Array, hidden: bool = False
+        self, rows: Array | torch.Tensor, hidden: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Scores, and the last hidden layer if asked for, both on the device."""
-        inputs = to_tensor(array)
-        if self.chunk_rows is None:
-            on_cpu = self._device.type == "cpu"
-            values = _CPU_CHUNK_VALUES if on_cpu else _DEVICE_CHUNK_VALUES
-            fitting = max(values // max(math.prod(inputs.shape[1:]), 1), 8)
-            self.chunk_rows = min(fitting, _CPU_ROWS if on_cpu else _DEVICE_ROWS)
+        """Return the scores, and the last hidden layer if asked for, both on the device."""
+        inputs = rows if isinstance(rows, torch.Tensor) else to_tensor(rows)
+        self.chunk_rows = self.rows_at_once(math.prod(inputs.shape[1:]))
         results: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
         def go_on(rows: int) -> None:
@@ -71,7 +74,7 @@ class ChunkedRunner:
         dtype, stream = self._network.input_dtype(inputs.dtype), self._copy_stream
         finished: list[Any] = []
         for chunk in inputs.split(rows):
-            if stream is None:
+            if stream is None or chunk.is_cuda:
                 # A copy, because a network may work in place on what it is fed.
                 yield chunk.to(
                     self._device, dtype, copy=True, memory_format=torch.contiguous_format

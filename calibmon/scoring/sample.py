@@ -1,6 +1,7 @@
 """A bounded random sample of the rows that stream past."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from calibmon.inputs.batches import Chunk
 from calibmon.inputs.formats import tensor_column, values_per_row
 from calibmon.scoring.records import read_tables, score_column, scores_in, write_tables
 from calibmon.serving.views import View, holds_tensors
-from calibmon.stats.arrays import Array
+from calibmon.stats.arrays import Array, on_host
 
 SAMPLE_ROWS = 5_000
 PROFILE_ROWS = 10_000
@@ -25,25 +26,33 @@ class Sample:
     features: pd.DataFrame
     scores: Array
     keys: Array  # the rows with the smallest random keys stay
+    bar: float = math.inf  # the smallest key that was left out, which later rows must be below
 
     @classmethod
-    def of(cls, batch: Chunk, scores: Array, keys: Array) -> "Sample":
-        return cls(batch.features, scores, keys)._trimmed()
+    def of(cls, batch: Chunk, scores: Array, keys: Array, bar: float = math.inf) -> "Sample":
+        sample = cls(batch.features, scores, keys, bar)._trimmed()
+        for name in _tensor_columns(sample.features):  # a cell is a view that holds its whole chunk
+            copies = map(np.array, sample.features[name].to_numpy())
+            sample.features[name] = np.fromiter(copies, dtype=object, count=len(sample.keys))
+        return sample
 
     def __add__(self, other: "Sample") -> "Sample":
+        if not len(other.keys):
+            return self
         return Sample(
             pd.concat([self.features, other.features], ignore_index=True),
             np.concatenate([self.scores, other.scores]),
             np.concatenate([self.keys, other.keys]),
+            min(self.bar, other.bar),
         )._trimmed()
 
     def _trimmed(self) -> "Sample":
         width = values_per_row(self.features) + self.scores.shape[1]
         kept = _smallest(self.keys, min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 8)))
+        bar = float(np.delete(self.keys, kept).min(initial=self.bar))
+        kept = kept[self.keys[kept] < bar]
         features = self.features.iloc[kept].reset_index(drop=True)
-        for name in _tensor_columns(features):  # a cell is a view that holds its whole chunk
-            features[name] = tensor_column(np.stack(features[name].to_numpy()))
-        return Sample(features, self.scores[kept], self.keys[kept])
+        return Sample(features, self.scores[kept], self.keys[kept], bar)
 
     def save(self, path: Path) -> None:
         """Columns are stored by position, since their names need not be text."""
@@ -84,7 +93,9 @@ class ViewSample:
 
     @classmethod
     def of(cls, view: View, batch: Chunk, scores: Array, keys: Array) -> "ViewSample":
-        return cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
+        """Only the rows that stay are brought to the host."""
+        sample = cls(view, scores, batch.facts.filter(["row", "cluster"]), keys)._trimmed()
+        return replace(sample, view=sample.view.converted(on_host))
 
     def __add__(self, other: "ViewSample") -> "ViewSample":
         return ViewSample(

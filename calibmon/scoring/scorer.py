@@ -1,28 +1,43 @@
 """A model, ready to score batches on a device."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from calibmon.errors import CalibmonError, UnscorableModel
 from calibmon.inputs.batches import Chunk
 from calibmon.inputs.columns import Column, InputSchema
+from calibmon.inputs.formats import values_per_row
 from calibmon.scoring.device import resolve_device
 from calibmon.scoring.input_schema import input_schema_of
 from calibmon.scoring.network import ChunkedRunner, halving
+from calibmon.scoring.staging import stacked, uploaded
 from calibmon.serving.answers import NoScores
 from calibmon.serving.correction import Correction
 from calibmon.serving.flavours import flavour_of
 from calibmon.serving.flavours.base import BadShape, Flavour, Scored
-from calibmon.serving.flavours.pytorch import PyTorch
+from calibmon.serving.flavours.pytorch import PyTorch, widened
 from calibmon.serving.flavours.transformers import Transformers
 from calibmon.serving.model import read_correction
 from calibmon.serving.views import fold
 from calibmon.settings import Settings
-from calibmon.stats.arrays import Array
+from calibmon.stats.arrays import Array, to_tensor
+
+
+@dataclass(frozen=True)
+class Answer:
+    """This is what `Scored` holds, left on the device that made it."""
+
+    scores: torch.Tensor
+    output: str | None
+    names: list[Any]
+    hidden: Any  # an array, a sparse matrix, a tensor or None
 
 
 class Scorer:
@@ -41,6 +56,19 @@ class Scorer:
         return Scored(
             batch.scores, names=list(self.saved) if batch.scores.shape[1] == len(self.saved) else []
         )
+
+    def rows_at_once(self, batch: Chunk) -> int:
+        """Say up to how many rows chunks like this one are worth joining."""
+        return 0
+
+    def stage(self, batch: Chunk) -> torch.Tensor | None:
+        """Put a network's input on its device. Another thread may do this while the model runs."""
+        return None
+
+    def answer(self, batch: Chunk, staged: torch.Tensor | None, hidden: bool) -> Answer:
+        """Score a batch, from what `stage` made of it. The device may still be at work."""
+        scored = self.score(batch, hidden)
+        return Answer(to_tensor(scored.scores), scored.output, scored.names, scored.hidden)
 
     def tolerance(self, scores: Array) -> float:
         """By how much a probability may differ between two runs: rounding depends on the batch."""
@@ -72,35 +100,48 @@ class ModelScorer(Scorer):
             raise UnscorableModel(str(reason)) from None
         self.input_schema = input_schema_of(flavour, settings.features)
         self._chunk_rows = settings.chunk_rows
+        self._runner: ChunkedRunner | None = None
         if isinstance(flavour, PyTorch):
-            flavour.run = ChunkedRunner(flavour.network, self.device, settings.chunk_rows)
+            self._runner = ChunkedRunner(flavour.network, self.device, settings.chunk_rows)
+            flavour.run = self._runner
         elif isinstance(flavour, Transformers):
             flavour.batch_rows = settings.chunk_rows or flavour.batch_rows
             flavour.raw.model.to(self.device).eval()
             flavour.raw.device = self.device
 
     def score(self, batch: Chunk, hidden: bool) -> Scored:
-        try:
+        with _failures_explained(batch):
             scored = self._score(batch.features, hidden)
-        except NoScores as reason:
-            raise UnscorableModel(str(reason)) from None
-        except BadShape as reason:
-            raise CalibmonError(str(reason)) from None
-        except CalibmonError:
-            raise
-        except Exception as error:
-            # The model is the user's code, and may raise anything at rows that it cannot take.
-            first, last = batch.facts["row"].iloc[[0, -1]]
-            cause = " ".join(str(error).rpartition("' with schema '")[2].split())[:400]
-            raise CalibmonError(
-                f"The model failed on rows {first} to {last}{_culprit(batch, cause)}. "
-                f"Check that they are like its training rows. It said: {type(error).__name__}: "
-                f"{cause}"
-            ) from error
         return (
             scored
             if scored.scores.dtype == np.float32
             else replace(scored, scores=scored.scores.astype(float))
+        )
+
+    def rows_at_once(self, batch: Chunk) -> int:
+        if self._runner is None:
+            return 0
+        return self._runner.rows_at_once(values_per_row(batch.features))
+
+    def stage(self, batch: Chunk) -> torch.Tensor | None:
+        if self._runner is None:
+            return None
+        with _failures_explained(batch):
+            inputs = to_tensor(self.flavour.prepare(stacked(batch.features, self.device)))
+        return uploaded(inputs, self.device)
+
+    def answer(self, batch: Chunk, staged: torch.Tensor | None, hidden: bool) -> Answer:
+        if self._runner is None or staged is None:
+            return super().answer(batch, staged, hidden)
+        assert isinstance(self.flavour, PyTorch)
+        with _failures_explained(batch):
+            scores, layer = self._runner(staged, hidden)
+        scores = widened(scores)
+        return Answer(
+            scores if scores.dtype == torch.float32 else scores.double(),
+            self.flavour.network.output,
+            [],
+            None if layer is None else layer.float(),
         )
 
     def _score(self, features: Any, hidden: bool) -> Scored:
@@ -122,6 +163,27 @@ class ModelScorer(Scorer):
         layers = [fold(part.hidden) for part in parts if part.hidden is not None]
         scores = np.concatenate([part.scores for part in parts])
         return replace(parts[0], scores=scores, hidden=np.concatenate(layers) if layers else None)
+
+
+@contextmanager
+def _failures_explained(batch: Chunk) -> Iterator[None]:
+    try:
+        yield
+    except NoScores as reason:
+        raise UnscorableModel(str(reason)) from None
+    except BadShape as reason:
+        raise CalibmonError(str(reason)) from None
+    except CalibmonError:
+        raise
+    except Exception as error:
+        # The model is the user's code, and may raise anything at rows that it cannot take.
+        first, last = batch.facts["row"].iloc[[0, -1]]
+        cause = " ".join(str(error).rpartition("' with schema '")[2].split())[:400]
+        raise CalibmonError(
+            f"The model failed on rows {first} to {last}{_culprit(batch, cause)}. "
+            f"Check that they are like its training rows. It said: {type(error).__name__}: "
+            f"{cause}"
+        ) from error
 
 
 def _culprit(batch: Chunk, cause: str) -> str:

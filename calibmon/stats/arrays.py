@@ -28,6 +28,10 @@ def to_array(values: torch.Tensor) -> Array:
     return values.detach().cpu().numpy()
 
 
+def on_host(values: Array | torch.Tensor) -> Array:
+    return to_array(values) if isinstance(values, torch.Tensor) else values
+
+
 def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
     """`numerator / denominator`, and `empty` where the denominator is not positive."""
     result = np.full(np.broadcast(numerator, denominator).shape, empty)

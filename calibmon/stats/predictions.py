@@ -1,6 +1,6 @@
 """A model's scores on some rows, with what is known about those rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Literal, Protocol, TypeVar
@@ -98,6 +98,23 @@ class Predictions:
 
     def on_device(self, values: Array) -> torch.Tensor:
         return to_tensor(values).to(self.scores.device)
+
+
+def concatenate(parts: Sequence[Predictions]) -> Predictions:
+    """Join the rows of chunks of one table."""
+    if len(parts) == 1:
+        return parts[0]
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name, value in vars(parts[0]).items()
+        if isinstance(value, np.ndarray)
+    }
+    slices = {
+        name: pd.api.types.union_categoricals([part.slices[name] for part in parts])
+        for name in parts[0].slices
+    }
+    scores = torch.cat([part.scores for part in parts])
+    return replace(parts[0], scores=scores, slices=slices, **arrays)
 
 
 class RowSource(Protocol):

@@ -62,7 +62,10 @@ class PyTorch(Flavour):
         return self.network(inputs, hidden, **params)
 
 
-def _to_array(scores: torch.Tensor) -> Array:
+def widened(scores: torch.Tensor) -> torch.Tensor:
     """Half precision is widened: a correction would be lost in its rounding."""
-    narrow = scores.dtype in (torch.float16, torch.bfloat16)
-    return (scores.float() if narrow else scores).cpu().numpy()
+    return scores.float() if scores.dtype in (torch.float16, torch.bfloat16) else scores
+
+
+def _to_array(scores: torch.Tensor) -> Array:
+    return widened(scores).cpu().numpy()
