@@ -1,23 +1,41 @@
-"""Scoring and statistics on a GPU, or at a small size on the CPU. MLflow is not needed."""
+"""This times scoring and statistics on a GPU, or at a small size on the CPU."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
+import calibmon
+from benchmarks.peers import torchmetrics_three
 from benchmarks.tables import print_header, print_ratio, print_row, race
+from calibmon.inputs.batches import BatchReader, Chunk
+from calibmon.inputs.formats import open_frame, tensor_column
+from calibmon.novelty.fitting import fit_profile
 from calibmon.scoring.device import resolve_device
+from calibmon.scoring.model_pass import Job, numeric_names, run_model
 from calibmon.scoring.network import ChunkedRunner
+from calibmon.scoring.output_spec import settle_output_spec
+from calibmon.scoring.records import Records
+from calibmon.scoring.scorer import ModelScorer
+from calibmon.scoring.summarising import HeldRows
+from calibmon.scratch import scratch
 from calibmon.serving.flavours.network import Network
-from calibmon.stats.measure import measure
-from calibmon.stats.predictions import Predictions, ScoreSpec
+from calibmon.settings import Settings
+from calibmon.stats.accuracy import AccuracyModel, estimate_accuracy
+from calibmon.stats.grouping import WHOLE
+from calibmon.stats.metrics import Metrics
 from calibmon.stats.report import Options
-from calibmon.stats.temperature import find_temperature
-from calibmon.stats.validation import check_scores
+from calibmon.stats.summary import summarise
+
+REFERENCE_ROWS = 5_000  # enough to fill the novelty profile's bank
 
 
 class Bottleneck(nn.Module):
@@ -52,10 +70,41 @@ def resnet50() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
-def checked(logits: torch.Tensor, labels: Any) -> Predictions:
-    """What `calibmon.assess` makes of its arguments, less the settings, which need pydantic."""
-    check_scores(logits, "logits")
-    return Predictions(logits, ScoreSpec("logits", tuple(range(logits.shape[1])), None, 0), labels)
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)
+    )
+
+
+class Watcher:
+    """It does all that a monitor does with a batch's rows, short of storing the result."""
+
+    def __init__(self, module: nn.Module, reference: pd.DataFrame, device: torch.device) -> None:
+        self.settings = settings = Settings(target="y", device=str(device))
+        self.scorer = ModelScorer(SimpleNamespace(get_raw_model=lambda: module), settings)
+        reader = self.reader(reference)
+        with scratch() as folder:
+            path = Path(folder, "rows.parquet")
+            found = run_model(reader, reader, self.scorer, Job(0, builds_profile=True), path)
+            spec = settle_output_spec(self.scorer, found.first, found.score_stats, settings)
+            summary = Records(path, spec, device).total(partial(summarise, bins=settings.bins))
+        logits = spec.correction.uncorrected_logits(found.views.scores)
+        profile, _ = fit_profile(found.views.view, logits, numeric_names(found.columns), None, 0)
+        self.job = Job(0, spec, profile, bins=settings.bins)
+        self.accuracy = AccuracyModel.of(summary, None)
+
+    def reader(self, frame: pd.DataFrame) -> BatchReader:
+        return BatchReader(open_frame(frame, "the rows"), self.scorer.input_schema, self.settings)
+
+    def watch(self, reader: BatchReader, chunks: Iterable[Chunk]) -> dict[str, float]:
+        spec, device = self.job.output_spec, self.scorer.device
+        with scratch() as folder:
+            path, held = Path(folder, "rows.parquet"), HeldRows(device)
+            summary = run_model(reader, chunks, self.scorer, self.job, path, held).summaries[WHOLE]
+            source = held if held.is_complete else Records(path, spec, device)
+            report = Metrics(summary, spec.served_spec, Options.of(self.settings), source).report()
+            accuracy = estimate_accuracy(source, self.accuracy)
+        return report.metrics | {"estimated_accuracy": accuracy.value}
 
 
 def awaited(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
@@ -68,54 +117,50 @@ def awaited(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     return run
 
 
-def scoring(name: str, module: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
-    resident = torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(0))
-    rows, labels = resident.cpu().numpy(), np.random.default_rng(0).integers(10, size=shape[0])
+def scoring(
+    name: str, module: nn.Module, shape: tuple[int, ...], device: torch.device, target: float
+) -> None:
+    generator, known = torch.Generator(device).manual_seed(0), min(REFERENCE_ROWS, shape[0])
+    drawn = torch.randn((known + shape[0], *shape[1:]), device=device, generator=generator)
+    inputs, labels = drawn.cpu().numpy(), np.random.default_rng(0).integers(10, size=len(drawn))
+    frame = pd.DataFrame({"features": tensor_column(inputs), "y": labels})
     runner = ChunkedRunner(Network(module.eval().to(device)), device)
-    runner(rows[:2])
-    host = torch.from_numpy(rows).pin_memory() if device.type == "cuda" else torch.from_numpy(rows)
+    watcher = Watcher(module, frame[:known], device)
+    reader = watcher.reader(frame[known:])
+    chunks = list(reader)
 
     @torch.no_grad()
     def bare() -> torch.Tensor:
-        return torch.cat([module(chunk) for chunk in resident.split(runner.chunk_rows)])
+        step = runner.rows_at_once(inputs[0].size)
+        return torch.cat([module(chunk) for chunk in drawn[known:].split(step)])
 
-    contenders = (
-        lambda: measure(checked(runner(rows)[0], labels), Options(12, 1000, 0)),
-        bare,
-        lambda: resident.copy_(host, non_blocking=True),
-    )
-    (ours, forward, copy), (report, logits, _) = race(
-        *(awaited(each, device) for each in contenders), rounds=3
-    )
-    np.testing.assert_allclose(
-        report.metrics["mean_confidence"], float(logits.softmax(1).amax(1).mean()), atol=1e-3
-    )
-    limit = "the copy" if copy > forward else "a bare forward loop"
-    print_ratio(
-        f"{name}, {shape[0]:,} rows from host memory, statistics included",
-        ours,
-        limit,
-        max(forward, copy),
-        0.9,
-    )
+    def statistics_alone() -> dict[str, float]:
+        return calibmon.assess(labels[known:], logits=runner(inputs[known:])[0]).metrics
+
+    contenders = {
+        f"{name}, {shape[0]:,} rows: scores and statistics": (statistics_alone, 0.9),
+        "the same with novelty and records": (lambda: watcher.watch(reader, chunks), target),
+        "the same with the reading of a DataFrame": (lambda: watcher.watch(reader, reader), None),
+    }
+    works = [bare, *(work for work, _ in contenders.values())]
+    (forward, *times), (logits, *found) = race(*(awaited(work, device) for work in works), rounds=3)
+    for (work, (_, aim)), ours, metrics in zip(contenders.items(), times, found, strict=True):
+        confidence = float(logits.softmax(1).amax(1).mean())
+        np.testing.assert_allclose(metrics["mean_confidence"], confidence, rtol=1e-3)
+        print_ratio(work, ours, "a bare forward loop", forward, aim)
 
 
 def statistics(count: int, classes: int, device: torch.device) -> None:
     generator = torch.Generator(device).manual_seed(0)
     logits = 4 * torch.randn(count, classes, device=device, generator=generator)
     labels = torch.multinomial((logits / 2).softmax(1), 1, generator=generator)[:, 0]
-    host_labels = labels.cpu().numpy()
 
-    def torchmetrics() -> float:
-        from torchmetrics.functional import classification
+    def assess(resamples: int) -> list[float]:
+        metrics = calibmon.assess(labels, logits=logits, resamples=resamples).metrics
+        return [metrics[name] for name in ("ece", "auroc", "log_loss")]
 
-        classification.multiclass_auroc(logits, labels, classes, validate_args=False)
-        nn.functional.cross_entropy(logits, labels)
-        return float(
-            classification.multiclass_calibration_error(
-                logits, labels, classes, 12, validate_args=False
-            )
-        )
+    def torchmetrics() -> list[float]:
+        return torchmetrics_three(labels, logits)
 
     def probmetrics() -> float:
         from probmetrics.calibrators import get_calibrator
@@ -124,25 +169,22 @@ def statistics(count: int, classes: int, device: torch.device) -> None:
         fitted = get_calibrator("temp-scaling").fit_torch(CategoricalLogits(logits), labels)
         return 1 / float(getattr(fitted, "cal_", fitted).invtemp_)
 
-    pairs = {
-        "assess": (
-            lambda: measure(checked(logits, host_labels), Options(12, 0, 0)).metrics["ece"],
-            torchmetrics,
-        ),
-        "fit_temperature": (
-            lambda: find_temperature(checked(logits, host_labels)).value,
-            probmetrics,
-        ),
-    }
-    for name, (ours, peer) in pairs.items():
-        work = f"`{name}`, {count:,} x {classes:,} on the device"
+    def fit_temperature() -> float:
+        return calibmon.fit_temperature(labels, logits=logits).temperature
+
+    size = f"{count:,} x {classes:,} on the device"
+    for work, ours, peer, target in (
+        (f"`assess`, {size}, no intervals", partial(assess, 0), torchmetrics, 2),
+        ("the same, all intervals", partial(assess, 1000), torchmetrics, None),
+        (f"`fit_temperature`, {size}", fit_temperature, probmetrics, 2),
+    ):
         if find_spec(peer.__name__) is None:
-            (alone,), _ = race(awaited(ours, device), rounds=3)
-            print_row(work, f"{alone:.3g} s", f"{peer.__name__} is not installed", "", "", "2x")
+            (alone,), _ = race(awaited(ours, device))
+            print_row(work, f"{alone:.3g} s", f"{peer.__name__} is not installed", "", "", "")
             continue
-        times, found = race(awaited(ours, device), awaited(peer, device), rounds=3)
+        times, found = race(awaited(ours, device), awaited(peer, device))
         np.testing.assert_allclose(*found, rtol=5e-3)
-        print_ratio(work, times[0], peer.__name__, times[1], 2)
+        print_ratio(work, times[0], peer.__name__, times[1], target)
 
 
 def main() -> None:
@@ -154,11 +196,9 @@ def main() -> None:
         torch.cuda.get_device_name(device) if full else f"No CUDA device: small sizes on {device}."
     )
     print_header("work", "calibmon", "peer", "its time", "ratio", "target")
-    mlp = nn.Sequential(
-        nn.Linear(784, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)
-    )
-    scoring("MLP", mlp, (2_000_000 if full else 20_000, 784), device)
-    scoring("ResNet-50", resnet50(), (10_000 if full else 64, 3, 224, 224), device)
+    scoring("MLP", mlp(), (2_000_000 if full else 20_000, 784), device, 0.7)
+    images = (10_000, 3, 224, 224) if full else (256, 3, 64, 64)
+    scoring("ResNet-50", resnet50(), images, device, 0.85)
     statistics(1_000_000 if full else 50_000, 1_000, device)
 
 

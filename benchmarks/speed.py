@@ -22,6 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from torchmetrics.functional.classification import binary_calibration_error
 
 import calibmon
+from benchmarks.peers import torchmetrics_three
 from benchmarks.tables import print_header, print_ratio, race
 from benchmarks.workload import logged_model, rows
 
@@ -62,6 +63,20 @@ def assess_race(count: int, resamples: int, target: float | None) -> None:
     np.testing.assert_allclose(found, expected, atol=2e-3)  # the peers' own tolerances
     work = f"`assess`, {count:,} rows, {'all' if resamples else 'no'} intervals"
     print_ratio(work, ours, "torchmetrics, relplot and scikit-learn, no intervals", theirs, target)
+
+
+def classes_race(count: int, classes: int, target: float) -> None:
+    logits = 4 * RANDOM.standard_normal((count, classes), dtype=np.float32)
+    labels = (logits / 2 + RANDOM.gumbel(size=logits.shape)).argmax(1)
+    (ours, theirs), (found, expected) = race(
+        lambda: calibmon.assess(labels, logits=logits, resamples=0).metrics,
+        lambda: torchmetrics_three(torch.from_numpy(labels), torch.from_numpy(logits)),
+    )
+    np.testing.assert_allclose(
+        [found[name] for name in ("ece", "auroc", "log_loss")], expected, atol=2e-3
+    )
+    work = f"`assess`, {count:,} x {classes:,}, no intervals"
+    print_ratio(work, ours, "torchmetrics' ECE, AUROC and log loss", theirs, target)
 
 
 def interval_race(count: int, target: float | None) -> None:
@@ -200,6 +215,10 @@ def main() -> None:
     temperature_race(1_000_000, 10, 6)
     temperature_race(50_000, 1_000, 25)
     temperature_race(2_000, 10, None)
+    classes_race(2_000, 10, 1)
+    classes_race(200_000, 10, 2)
+    classes_race(10_000, 100, 2)
+    classes_race(50_000, 1_000, 3)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         mlflow.set_tracking_uri(f"sqlite:///{Path(folder, 'mlflow.db')}")
         uri = logged_model("labels")
