@@ -7,7 +7,7 @@ import torch
 
 from calibmon.errors import Undefined
 from calibmon.stats.arrays import Array
-from calibmon.stats.class_sums import CELLS, class_slots
+from calibmon.stats.class_sums import CELLS, SLOTS, class_slots
 from calibmon.stats.classes import UNLABELLED
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.histogram import Histogram, KeptRows
@@ -38,7 +38,7 @@ class ClassRanking:
             return Estimate(area)
         weights = [self._spread(each)[defined] for each in self._histogram.sums[0].T]
         scale = (weights[0][0].sum() + weights[1][0].sum()) / defined.sum()
-        influence = np.zeros((2, len(defined), CELLS))
+        influence = np.zeros((2, len(defined), SLOTS))
         for outcome, placed in enumerate(placements(*weights)):
             influence[outcome, defined, self._layout[0]] = placed * scale
         totals = source.total(partial(_influence_totals, influence))

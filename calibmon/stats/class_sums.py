@@ -21,13 +21,15 @@ from calibmon.stats.predictions import Predictions
 from calibmon.stats.rows import Forecasts, Rows, class_forecasts
 
 CELLS = cell_count(COARSE)
+# Classes that lay a power of two apart in memory would evict each other from a CPU's cache.
+SLOTS = CELLS + 8
 
 
 def class_slots(log_odds: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Return each forecast's index into a flat outcomes x classes x cells array."""
+    """Return each forecast's index into a flat outcomes x classes x `SLOTS` array."""
     classes, column = log_odds.shape[1], labels[:, None]
     slots = cell_of(log_odds, COARSE, _first_slots(log_odds))
-    return slots.scatter_add_(1, column.clamp(min=0), (column >= 0) * (classes * CELLS))
+    return slots.scatter_add_(1, column.clamp(min=0), (column >= 0) * (classes * SLOTS))
 
 
 def sum_classes(
@@ -64,7 +66,7 @@ class _ClassSums:
     def __init__(self, classes: int, bins: int, weighted: bool, device: torch.device) -> None:
         self._classes, self._bins = classes, bins
         zero = torch.zeros((), dtype=torch.float64, device=device)
-        self._by_cell = zero.new_zeros((5 if weighted else 4, 2 * classes * CELLS))
+        self._by_cell = zero.new_zeros((5 if weighted else 4, 2 * classes * SLOTS))
         self._by_bin = zero.new_zeros((2, classes * bins * 2))
         self._lowest = zero.new_full((2, classes), math.inf)
         self._highest = -self._lowest
@@ -80,12 +82,13 @@ class _ClassSums:
 
     def histogram(self, rows: int, kept: tuple[KeptRows, ...]) -> Histogram:
         occupied, sums = occupied_sums(self._by_cell.unflatten(1, (2, -1)).transpose(1, 2))
+        occupied = occupied // SLOTS * CELLS + occupied % SLOTS
         lowest, highest = to_array(self._lowest), to_array(self._highest)
         return Histogram(rows, COARSE, occupied, sums, lowest, highest, kept, ())
 
     def bins(self) -> Bins:
         sums = self._by_bin.view(2, self._classes, self._bins, 2).clone()
-        weight, _, _, expected, *_ = self._by_cell.unflatten(1, (2, self._classes, CELLS))
+        weight, _, _, expected, *_ = self._by_cell.unflatten(1, (2, self._classes, SLOTS))
         for by_bin, by_cell in zip(sums, (weight, expected), strict=True):
             by_bin[:, 0, 0] += by_cell[0, :, : self._small_cells].sum(1)
         return Bins(to_array(sums))
@@ -120,8 +123,8 @@ class _ClassSums:
 
 
 def _first_slots(by_class: torch.Tensor) -> torch.Tensor:
-    end = by_class.shape[1] * CELLS
-    return torch.arange(0, end, CELLS, dtype=by_class.dtype, device=by_class.device)
+    end = by_class.shape[1] * SLOTS
+    return torch.arange(0, end, SLOTS, dtype=by_class.dtype, device=by_class.device)
 
 
 def _add_at(sums: torch.Tensor, index: torch.Tensor, values: Iterable[torch.Tensor]) -> None:
