@@ -91,6 +91,35 @@ def test_multiclass_metrics(random):
     )
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("rows", "classes", "tolerance"), [(6000, 60, 1e-12), (75_000, 60, 2e-5)])
+def test_each_of_many_classes(random, rows, classes, tolerance, weighted):
+    """The larger size is ranked by cell, and takes more than one stretch of blocks."""
+    labels, logits = multiclass(random, rows, classes, temperature=2)
+    p, weights = softmax(logits, axis=1), random.exponential(size=rows) if weighted else None
+    labels[:40] = classes  # a class that the model does not know
+    report = calibmon.assess(
+        labels, logits=logits, classes=[*range(classes)], weights=weights, unknown_labels="wrong"
+    )
+    each = labels[:, None] == np.arange(classes)
+    share = np.full(rows, 1 / rows) if weights is None else weights / weights.sum()
+    gaps = (each - p) * share[:, None]
+    eces = [
+        np.abs(np.bincount((p[:, k] * 12).astype(int), gaps[:, k])).sum() for k in range(classes)
+    ]
+    areas = sk.roc_auc_score(each[:, :6], p[:, :6], average=None, sample_weight=weights)
+    assert report.per_class["ece"].tolist() == approx(eces, abs=1e-12)
+    assert report.per_class["auroc"][:6].tolist() == approx(areas, abs=tolerance)
+    assert report.metrics["brier"] == approx(share @ (((each - p) ** 2).sum(1) + ~each.any(1)))
+
+
+def test_a_class_that_is_separated_has_no_line(random):
+    labels, logits = multiclass(random, 3000)
+    logits[:, 2] = np.where(labels == 2, 30, -30) + random.normal(size=3000)
+    slopes = calibmon.assess(labels, logits=logits).per_class["slope"]
+    assert slopes.isna().tolist() == [False, False, True, False, False]
+
+
 def test_ece_variants(random):
     labels, p = binary(random, 1200, slope=0.6)
     metrics = calibmon.assess(labels, probabilities=p).metrics

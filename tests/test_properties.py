@@ -137,6 +137,8 @@ def test_serving_and_statistics_read_probabilities_alike(case):
     correction = Correction(
         "probabilities", tuple(range(count)), report.score_spec.positive, report.score_spec.epsilon
     )
+    correction = correction.then("platt", 2, tuple(random.normal(size=count)))
+    assert correction.logits(torch.tensor(p)).numpy() == approx(correction.logits(p), abs=1e-12)
     assert -correction.uncorrected_logits(p)[np.arange(len(p)), labels].mean() == approx(
         report.metrics["log_loss"]
     )

@@ -50,6 +50,7 @@ def device_for_sums(device: torch.device) -> torch.device:
 
 def free_bytes(card: torch.device) -> int:
     """Count the memory that a CUDA device has free, with what torch holds but does not use."""
+    free, _ = torch.cuda.mem_get_info(card)  # This also starts CUDA, which the statistics need.
     held = torch.cuda.memory_stats_as_nested_dict(card)
     unused = held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
-    return torch.cuda.mem_get_info(card)[0] + unused
+    return free + unused

@@ -26,13 +26,15 @@ def cell_count(resolution: int) -> int:
 
 
 def cell_of(
-    log_odds: torch.Tensor, resolution: int, first: torch.Tensor | float = 0.0
+    log_odds: torch.Tensor, resolution: int, first: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Number each value's cell, counting from `first`, which may differ by column."""
+    """Number each value's cell, counting from 0 or from each column's `first`."""
     half, distance = _LOG_RANGE * resolution, log_odds.abs()
-    torch.add(torch.tensor(1.0), distance, alpha=1 / _LINEAR_RANGE, out=distance)
+    # Each `add` multiplies too, which saves a pass. A number on the host serves any device.
+    torch.add(torch.ones((), device="cpu"), distance, alpha=1 / _LINEAR_RANGE, out=distance)
     distance.log_().clamp_(max=(half - 0.5) / resolution).copysign_(log_odds)
-    return torch.add(torch.as_tensor(first + half), distance, alpha=resolution, out=distance).long()
+    middle = torch.tensor(half, device="cpu") if first is None else first + half
+    return torch.add(middle, distance, alpha=resolution, out=distance).long()
 
 
 def cell_centres(cells: Array, resolution: int) -> Array:
