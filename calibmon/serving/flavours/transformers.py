@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from ..answers import NoScores
-from ..correction import Correction
+from ..correction import Array, Correction
 from .base import Flavour, Scored
+
+_COUNTED_TEXTS = 1024  # at once, which bounds the memory of their tokens
 
 
 class Transformers(Flavour):
@@ -58,16 +60,25 @@ class Transformers(Flavour):
         can_pad = self.takes_images or self.raw.tokenizer.pad_token is not None
         options = {} if self.takes_images else {"truncation": True}
         rows = self.prepare(data)
-        # A batch is padded to its longest text, so texts of like length go together. The longest
-        # go first, so that a batch that does not fit in memory fails at once.
-        lengths = [0 if self.takes_images else len(str(row)) for row in rows]
-        order = np.argsort(np.negative(lengths), kind="stable")
         with self._watching(keep, {"output_hidden_states": True} if hidden else {}):
+            is_padded = can_pad and not self.takes_images and len(rows) > self.batch_rows
+            order = self._longest_first(rows) if is_padded else np.arange(len(rows))
             in_order = [rows[index] for index in order]
             self.raw(in_order, batch_size=self.batch_rows if can_pad else 1, **options)
         back = np.argsort(order)
         features = np.concatenate(layers)[back] if layers else None
         return Scored(np.concatenate(logits)[back], "logits", self._names, features)
+
+    def _longest_first(self, texts: list[Any]) -> Array:
+        """A batch is padded to its longest text, so texts of like length go together.
+
+        A batch that does not fit in memory then fails at once.
+        """
+        lengths: list[int] = []
+        for start in range(0, len(texts), _COUNTED_TEXTS):
+            some = list(map(str, texts[start : start + _COUNTED_TEXTS]))
+            lengths += map(len, self.raw.tokenizer(some, truncation=True)["input_ids"])
+        return np.argsort(np.negative(lengths), kind="stable")
 
     def _pooled(self, states: Any, mask: Any) -> Any:
         """For text the middle layer: fine-tuning leaves little but the label in the last."""
