@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,16 +26,13 @@ def cell_count(resolution: int) -> int:
     return 2 * _LOG_RANGE * resolution
 
 
-def cell_of(
-    log_odds: torch.Tensor, resolution: int, first: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Number each value's cell, counting from 0 or from each column's `first`."""
-    half, distance = _LOG_RANGE * resolution, log_odds.abs()
-    # Each `add` multiplies too, which saves a pass. A number on the host serves any device.
-    torch.add(torch.ones((), device="cpu"), distance, alpha=1 / _LINEAR_RANGE, out=distance)
-    distance.log_().clamp_(max=(half - 0.5) / resolution).copysign_(log_odds)
-    middle = torch.tensor(half, device="cpu") if first is None else first + half
-    return torch.add(middle, distance, alpha=resolution, out=distance).long()
+def cell_of(log_odds: torch.Tensor, resolution: int, first: Any = 0) -> torch.Tensor:
+    """Number each value's cell from `first`, which is a number or a tensor with one per column."""
+    half = _LOG_RANGE * resolution
+    # `rsub(x, b, alpha=-a)` gives a x + b in one pass.
+    distance = torch.rsub(log_odds.abs(), 1, alpha=-1 / _LINEAR_RANGE).log_()
+    distance.clamp_(max=(half - 0.5) / resolution).copysign_(log_odds)
+    return torch.rsub(distance, first + half, alpha=-resolution).long()
 
 
 def cell_centres(cells: Array, resolution: int) -> Array:
