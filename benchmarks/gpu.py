@@ -31,9 +31,12 @@ from calibmon.serving.flavours.network import Network
 from calibmon.settings import Settings
 from calibmon.stats.accuracy import AccuracyModel, estimate_accuracy
 from calibmon.stats.grouping import WHOLE
+from calibmon.stats.measure import measure
 from calibmon.stats.metrics import Metrics
+from calibmon.stats.predictions import Predictions
 from calibmon.stats.report import Options
 from calibmon.stats.summary import summarise
+from calibmon.stats.validation import check_scores
 
 REFERENCE_ROWS = 5_000  # enough to fill the novelty profile's bank
 
@@ -135,7 +138,10 @@ def scoring(
         return torch.cat([module(chunk) for chunk in drawn[known:].split(step)])
 
     def statistics_alone() -> dict[str, float]:
-        return calibmon.assess(labels[known:], logits=runner(inputs[known:])[0]).metrics
+        logits, _ = runner(inputs[known:])
+        check_scores(logits, "logits")
+        predictions = Predictions(logits, watcher.job.output_spec.score_spec, labels[known:])
+        return measure(predictions, Options.of(watcher.settings)).metrics
 
     contenders = {
         f"{name}, {shape[0]:,} rows: scores and statistics": (statistics_alone, 0.9),

@@ -89,7 +89,7 @@ class ChunkedRunner:
             compute.wait_stream(stream)
             moved.record_stream(compute)
             yield moved
-            # The host stays at most two chunks ahead, which bounds the memory that they hold.
+            # The host stays at most three chunks ahead, which bounds the memory that they hold.
             finished.append(compute.record_event())
-            if len(finished) > 1:
+            if len(finished) > 2:
                 finished.pop(0).synchronize()

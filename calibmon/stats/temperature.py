@@ -154,7 +154,9 @@ def _series(rows: Predictions, scale: float) -> Totals:
         centred, terms = buffers
         centred.copy_(logits).sub_(centred.amax(across, keepdim=True))
         true[block] = centred.gather(across, labels[block].unsqueeze(across)).flatten()
-        torch.mul(centred, scale, out=terms).clamp_(min=-600).exp_()  # exp is slow on its way to 0
+        torch.mul(centred, scale, out=terms)
+        # A CPU's exp is slow on its way to 0; on a GPU the extra pass would cost more.
+        (terms if terms.is_cuda else terms.clamp_(min=-600)).exp_()
         for power in range(_TERMS + 1):
             torch.sum(terms.mul_(centred) if power else terms, across, out=sums[power, block])
     moments = sums[1:] / sums[0]
