@@ -74,19 +74,19 @@ def _exact_areas(kept: tuple[KeptRows, ...]) -> Array:
 
 
 def _exact_area(ranks: Array, happened: Array, weights: Array | None) -> float:
-    """Only the positives are looked up, and equal weights need no sort that carries them along."""
-    own, others = ranks[happened], ranks[~happened]
-    if not len(own) or not len(others):
+    """Look the positives up among all rows. Equal weights need no sort that carries them along."""
+    rows = np.flatnonzero(happened)
+    if not 0 < len(rows) < len(ranks):
         return np.nan
     if weights is None:
-        own.sort()
-        others.sort()
-        beaten = np.searchsorted(others, own) + np.searchsorted(others, own, "right")
-        return float(beaten.sum() / (2 * len(own) * len(others)))
-    order = np.argsort(others)
-    others, below = others[order], np.concatenate([[0], np.cumsum(weights[~happened][order])])
-    beaten = below[np.searchsorted(others, own)] + below[np.searchsorted(others, own, "right")]
-    return min(float(np.average(beaten, weights=weights[happened]) / (2 * below[-1])), 1.0)
+        own, rising = np.sort(ranks[rows]), np.sort(ranks)
+        beaten = (np.searchsorted(rising, own) + np.searchsorted(rising, own, "right")).mean() / 2
+        return float((beaten - len(own) / 2) / (len(ranks) - len(own)))
+    order = np.argsort(ranks)
+    own, rising = ranks[rows], ranks[order]
+    below = np.concatenate([[0], np.cumsum((weights * ~happened)[order])])
+    beaten = below[np.searchsorted(rising, own)] + below[np.searchsorted(rising, own, "right")]
+    return min(float(np.average(beaten, weights=weights[rows]) / (2 * below[-1])), 1.0)
 
 
 def _influence_totals(influence: Array, predictions: Predictions) -> Totals:
