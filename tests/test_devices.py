@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from scipy.special import softmax
 from torch import nn
 
 import calibmon
 from calibmon import CalibmonError
 from calibmon.scoring.device import resolve_device
 from calibmon.scoring.network import ChunkedRunner
+from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.network import Network
 from calibmon.serving.loading import load_pyfunc
 from support import evaluate, multiclass, needs_export
@@ -143,6 +145,21 @@ def test_statistics_on_cuda(random, classes):
     assert on_card.metrics == approx(
         calibmon.assess(labels, logits=logits, **more).metrics, rel=1e-6, abs=1e-7
     )
+
+
+@pytest.mark.cuda
+def test_corrected_and_coarse_probabilities_on_cuda(random):
+    labels, logits = multiclass(random, 30_000, 200, 2)
+    votes = (random.multinomial(20, softmax(logits, axis=1)) / 20).astype(np.float32)
+    on_card, on_cpu = (
+        calibmon.assess(labels, probabilities=torch.tensor(votes, device=device))
+        for device in ("cuda", "cpu")
+    )
+    assert on_card.metrics == approx(on_cpu.metrics, rel=1e-6, abs=1e-7)
+    biases = tuple(random.normal(size=200))
+    correction = Correction("probabilities", tuple(range(200)), None, 0.01, biases=biases)
+    corrected = correction.logits(torch.tensor(votes).cuda())
+    assert corrected.is_cuda and np.allclose(corrected.cpu().numpy(), correction.logits(votes))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -26,11 +26,10 @@ def clipped_logs(epsilon: float) -> tuple[float, float]:
 
 def as_logits(scores: Values, output: str, epsilon: float) -> Values:
     """Turn scores that have a column per class into float64 logits."""
-    scores = as_type(scores, "float64")
     if output == "logits":
-        return scores
+        return as_type(scores, "float64")
     with np.errstate(divide="ignore", invalid="ignore"):
-        logits = library_of(scores).log(scores)
+        logits = library_of(scores).log(as_type(scores, "float64"))
     logits[scores <= 0], logits[scores >= 1] = clipped_logs(epsilon)
     return logits
 
