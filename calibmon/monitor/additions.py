@@ -19,7 +19,7 @@ from calibmon.pipeline.measuring import details_of
 from calibmon.pipeline.scoring import ScoredRows
 from calibmon.reports.wording import alarm_advice
 from calibmon.results import BatchResult
-from calibmon.scoring.model_pass import OOD_ROWS
+from calibmon.scoring.ood_rows import OOD_ROWS
 from calibmon.scoring.records import column_names, read_tables, with_column, write_tables
 from calibmon.scoring.relabelling import NewLabels, assumed_in
 from calibmon.scratch import scratch

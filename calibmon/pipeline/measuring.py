@@ -57,11 +57,11 @@ def measure_rows(
     fetch_reference: Callable[[], Path] | None = None,
 ) -> Measured:
     """Measure rows, against a baseline if there is one. `watched` dates rows that have no time."""
-    trust, records = trust_in(rows.times, terms, watched), rows.records
+    trust = trust_in(rows.times, terms, watched)
     if trust.labels_until is not None:
-        records = replace(records, labels_until=trust.labels_until)
-    summaries = Summaries.of(records, options.bins, trust.rule)
-    report = measure(records, options, baseline.reference if baseline else None, summaries)
+        rows = rows.read_as(replace(rows.records, labels_until=trust.labels_until))
+    summaries = Summaries.of(rows.source, options.bins, trust.rule, rows.summaries)
+    report = measure(rows.source, options, baseline.reference if baseline else None, summaries)
     if baseline and fetch_reference and terms.selective and summaries.gaps:
         like = LikeRows.of(Records(fetch_reference(), baseline.output_spec), summaries.gaps[WHOLE])
         summaries = replace(
@@ -76,7 +76,7 @@ def measure_rows(
             dict.fromkeys(needing, FEW_REFERENCE_ROWS if baseline else NO_REFERENCE)
         )
     evidence = baseline.rules.evidence(summaries) if baseline else {}
-    return Measured(report, summaries, evidence, trust, rows.times, records.clustered_by_id)
+    return Measured(report, summaries, evidence, trust, rows.times, rows.records.clustered_by_id)
 
 
 def _add_like_metrics(report: Report, summaries: Summaries) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -19,10 +19,14 @@ from calibmon.scoring.records import Records, check_records, column_names
 from calibmon.scoring.row_keys import KeyedChunks, RowFilter, RowKeys
 from calibmon.scoring.row_times import RowTimes
 from calibmon.scoring.scorer import ModelScorer, Scorer
+from calibmon.scoring.summarising import HeldRows
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline
 from calibmon.state.batch import FileRef
 from calibmon.stats.arrays import Array, device_for_sums
+from calibmon.stats.grouping import Group
+from calibmon.stats.predictions import RowSource
+from calibmon.stats.summary import Summary
 from calibmon.store.models import LoadedModel
 
 
@@ -33,20 +37,33 @@ class StoredRows:
     records: Records
     keys: RowKeys | None  # None where nothing needs them, or they are too many to gather
     times: RowTimes | None
+    # These were gathered as the rows were scored, and spare reading the records as they stand.
+    summaries: dict[Group, Summary] | None = None
+    held: HeldRows | None = None
 
     @classmethod
-    def of(cls, records: Records, keys: RowKeys | None = None) -> "StoredRows":
+    def of(cls, records: Records, keys: RowKeys | None = None, **gathered: Any) -> "StoredRows":
         path, spec = records.path, records.output_spec
         columns = column_names(path)
         if keys is None and "id" in columns:
             keys = RowKeys.read(path, spec)
-        return cls(records, keys, RowTimes.read(path, spec)).clustered("cluster" in columns)
+        return cls(records, keys, RowTimes.read(path, spec), **gathered).clustered(
+            "cluster" in columns
+        )
 
     def clustered(self, has_clusters: bool) -> "StoredRows":
         """Take the rows of a repeated id as one cluster, unless the user has named clusters."""
         if has_clusters or self.keys is None or not self.keys.has_repeated_ids():
             return self
-        return replace(self, records=replace(self.records, clustered_by_id=True))
+        return self.read_as(replace(self.records, clustered_by_id=True))
+
+    def read_as(self, records: Records) -> "StoredRows":
+        """Return the same rows read in another way, for which nothing has been gathered."""
+        return replace(self, records=records, summaries=None, held=None)
+
+    @property
+    def source(self) -> RowSource:
+        return self.held if self.held and self.held.is_complete else self.records
 
 
 @dataclass(frozen=True)
@@ -97,7 +114,7 @@ def score(
     schema = input_schema_for(scorer, against.baseline if against else None)
     job = Job(settings.seed, builds_profile=builds_profile)
     if against is not None:
-        job = Job(settings.seed, against.baseline.output_spec, against.profile)
+        job = Job(settings.seed, against.baseline.output_spec, against.profile, bins=settings.bins)
     elif like is not None and schema.columns is None:
         model_of = BatchReader(like.open((), settings), schema, settings, optional=optional)
         schema = replace(schema, columns=model_of.columns)
@@ -105,7 +122,8 @@ def score(
     reader = BatchReader(table, schema, settings, scorer.saved, optional)
     keyed = KeyedChunks(_with_progress(reader), row_filter) if hashes_rows else None
     chunks: Iterable[Chunk] = keyed or _with_progress(reader)
-    output = run_model(reader, chunks, scorer, job, path)
+    held = HeldRows(device_for_sums(scorer.device))
+    output = run_model(reader, chunks, scorer, job, path, held)
     spec, where = job.output_spec, table.locate("{}")
     if spec is None:
         assert output.score_stats is not None
@@ -115,7 +133,11 @@ def score(
     records = Records(path, spec, device_for_sums(scorer.device), where)
     keys = RowKeys.read(path, spec, keyed.hashes()) if keyed else None
     return ScoredRows(
-        source, StoredRows.of(records, keys), output, reader.notes, str(scorer.device)
+        source,
+        StoredRows.of(records, keys, summaries=output.summaries, held=held),
+        output,
+        reader.notes,
+        str(scorer.device),
     )
 
 

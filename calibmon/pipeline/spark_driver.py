@@ -164,7 +164,7 @@ class SparkScoring:
             assignment=assignment,
             parts=sorted(total.parts),
         )
-        stored = StoredRows(records, keys or None, total.times)
+        stored = StoredRows(records, keys or None, total.times, total.output.summaries)
         return ScoredRows(
             source,
             stored.clustered(self._settings.cluster is not None),

@@ -141,7 +141,10 @@ def _score(
     rest = iter(keyed := KeyedChunks(reader, filters.get(partition)))
     if (chunk := next(rest, None)) is None:
         return None
-    job, part = Job(settings.seed + partition, spec, assignment.profile), f"{partition:06d}.parquet"
+    job, part = (
+        Job(settings.seed + partition, spec, assignment.profile, bins=settings.bins),
+        f"{partition:06d}.parquet",
+    )
     with scratch() as folder:
         output = run_model(reader, itertools.chain([chunk], rest), scorer, job, folder / part)
         run.upload(folder, PARTS)  # A task that Spark runs again writes the same file again.

@@ -27,7 +27,9 @@ def by_position(index: int) -> str:
 
 
 def spelling_key(value: object) -> str:
-    """What is left of a value without its case, spacing and number format."""
+    """Return what is left of a value without its case, spacing and number format."""
+    if type(value) is int:  # A model may have thousands of numbered classes.
+        return str(value)
     text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
     text = text.removesuffix(".") or text
     try:

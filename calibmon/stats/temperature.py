@@ -12,7 +12,7 @@ from calibmon.errors import Undefined
 from calibmon.stats import estimate
 from calibmon.stats.cells import Cells
 from calibmon.stats.estimate import Estimate
-from calibmon.stats.histogram import FINE, Histogram
+from calibmon.stats.histogram import Histogram
 from calibmon.stats.logistic import BACKWARDS, CONSTANT, Line, fit_line, fit_scale
 from calibmon.stats.predictions import Predictions, RowSource, add_up, block_slices
 from calibmon.stats.rows import describe_rows, logits_of
@@ -29,8 +29,8 @@ def event_cells(predictions: Predictions) -> Cells:
     def histogram(block: Predictions) -> Histogram:
         rows = describe_rows(block)
         happened = rows.happened(block.on_device(block.labels), block.score_spec)[:, None]
-        weights = block.device_weights()
-        return Histogram.of(rows.event, happened, weights, FINE, block.clusters)
+        weights = None if block.weights is None else block.device_weights()
+        return Histogram.of(rows.event, happened, weights, block.clusters)
 
     return Cells(add_up(map(histogram, predictions.blocks())))
 
@@ -47,7 +47,9 @@ def find_temperature(predictions: Predictions) -> Estimate:
 
 def multiclass_temperature(source: RowSource) -> Estimate:
     head = source.head()
-    if not source.total(partial(_differs_from, head.scores[0].cpu())):
+    differs = partial(_differs_from, head.scores[0].cpu())
+    # The first rows nearly always settle this, which spares a pass over the rest.
+    if not differs(head.take(slice(_LEAST_START_ROWS))) and not source.total(differs):
         raise Undefined(CONSTANT)
     return _inverse(_multiclass_scale(source, _starting_scale(head)))
 
@@ -152,7 +154,9 @@ def _series(rows: Predictions, scale: float) -> Totals:
         centred, terms = buffers
         centred.copy_(logits).sub_(centred.amax(across, keepdim=True))
         true[block] = centred.gather(across, labels[block].unsqueeze(across)).flatten()
-        torch.mul(centred, scale, out=terms).clamp_(min=-600).exp_()  # exp is slow on its way to 0
+        torch.mul(centred, scale, out=terms)
+        # A CPU's exp is slow on its way to 0; on a GPU the extra pass would cost more.
+        (terms if terms.is_cuda else terms.clamp_(min=-600)).exp_()
         for power in range(_TERMS + 1):
             torch.sum(terms.mul_(centred) if power else terms, across, out=sums[power, block])
     moments = sums[1:] / sums[0]
