@@ -24,6 +24,7 @@ from calibmon.scoring.model_pass import Job, numeric_names, run_model
 from calibmon.scoring.network import ChunkedRunner
 from calibmon.scoring.output_spec import settle_output_spec
 from calibmon.scoring.records import Records
+from calibmon.scoring.row_keys import KeyedChunks, RowKeys
 from calibmon.scoring.scorer import ModelScorer
 from calibmon.scoring.summarising import HeldRows
 from calibmon.scratch import scratch
@@ -80,7 +81,7 @@ def mlp() -> nn.Module:
 
 
 class Watcher:
-    """It does all that a monitor does with a batch's rows, short of storing the result."""
+    """It does all that a monitor does with a batch's rows, short of look-ups and storing."""
 
     def __init__(self, module: nn.Module, reference: pd.DataFrame, device: torch.device) -> None:
         self.settings = settings = Settings(target="y", device=str(device))
@@ -103,7 +104,9 @@ class Watcher:
         spec, device = self.job.output_spec, self.scorer.device
         with scratch() as folder:
             path, held = Path(folder, "rows.parquet"), HeldRows(device)
-            summary = run_model(reader, chunks, self.scorer, self.job, path, held).summaries[WHOLE]
+            keyed = KeyedChunks(chunks)
+            summary = run_model(reader, keyed, self.scorer, self.job, path, held).summaries[WHOLE]
+            RowKeys.read(path, spec, keyed.hashes())
             source = held if held.is_complete else Records(path, spec, device)
             report = Metrics(summary, spec.served_spec, Options.of(self.settings), source).report()
             accuracy = estimate_accuracy(source, self.accuracy)
@@ -145,7 +148,10 @@ def scoring(
 
     contenders = {
         f"{name}, {shape[0]:,} rows: scores and statistics": (statistics_alone, 0.9),
-        "the same with novelty and records": (lambda: watcher.watch(reader, chunks), target),
+        "the same with novelty, records and row hashes": (
+            lambda: watcher.watch(reader, chunks),
+            target,
+        ),
         "the same with the reading of a DataFrame": (lambda: watcher.watch(reader, reader), None),
     }
     works = [bare, *(work for work, _ in contenders.values())]
