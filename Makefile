@@ -43,14 +43,16 @@ lint: $(VENV)/.installed-lint
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.spark
 
 bench-statistics: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.intervals
 	$(BIN)/python -m benchmarks.alarms
+	$(BIN)/python -m benchmarks.partial_labels
 
-# Runs in any Python that has torch, NumPy, SciPy and pandas.
+# Runs in any Python that has calibmon's requirements.
 bench-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
 

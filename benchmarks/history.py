@@ -47,7 +47,11 @@ def timed(work: Callable[[], Any]) -> tuple[float, int]:
 
 
 def command(*arguments: str) -> None:
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        contextlib.suppress(SystemExit),
+    ):
         cli(arguments)
 
 

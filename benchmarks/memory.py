@@ -1,5 +1,6 @@
 """Peak memory and time of `calibmon watch` as batches grow long, wide, and finely divided."""
 
+import itertools
 import sys
 import time
 
@@ -18,11 +19,12 @@ from benchmarks.tables import print_header, print_row, seconds
 from benchmarks.workload import logged_model, rows
 
 _PART_ROWS = 500_000
+_seeds = itertools.count(1_000)  # Every file has new rows, since known ones would be left out.
 
 
 def write(path: str, count: int) -> None:
     tables = (
-        pa.Table.from_pandas(rows(_PART_ROWS, 1_000 + part)) for part in range(count // _PART_ROWS)
+        pa.Table.from_pandas(rows(_PART_ROWS, next(_seeds))) for _ in range(count // _PART_ROWS)
     )
     first = next(tables)
     with (pa.csv.CSVWriter if path.endswith(".csv") else pa.parquet.ParquetWriter)(

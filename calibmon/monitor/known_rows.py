@@ -39,8 +39,10 @@ class KnownRows:
     def by_batch(self) -> Iterator[tuple[int, Array]]:
         """Give each earlier batch's position with the delivered rows that it has."""
         known = np.flatnonzero(self.positions > REFERENCE)
-        for position, members in pd.Series(known).groupby(self.positions[known]):
-            yield int(position), members.to_numpy()
+        known = known[np.argsort(self.positions[known], kind="stable")]
+        for members in np.split(known, np.flatnonzero(np.diff(self.positions[known])) + 1):
+            if len(members):
+                yield int(self.positions[members[0]]), members
 
 
 def entries_for(
@@ -101,7 +103,8 @@ class RowFinder:
             candidates.add(period.position)
         if not (counted := list(filter(self._counts, sorted(candidates)))):
             return
-        places, delivery = np.flatnonzero(keys.ids == 0), overlap.Delivery(hashes)
+        places = np.arange(len(keys), dtype=np.int32)[keys.ids == 0]
+        delivery = overlap.Delivery(hashes)
         for position in counted:
             with unless_gone():
                 rows, at, size = self._overlap(position, keys, name, delivery)

@@ -11,7 +11,7 @@ import numpy as np
 
 from calibmon.inputs.row_hashes import mixed
 from calibmon.monitor.row_index import mark_entries
-from calibmon.scoring.row_keys import occurrences, places_in
+from calibmon.scoring.row_keys import is_in, occurrences
 from calibmon.stats.arrays import Array
 
 _CONVINCING = 12.0  # minus the logarithm of the chance of a coincidence
@@ -28,8 +28,7 @@ def marks_of(batch: Array, delivery: Array, position: int) -> Array:
 
     Each entry's detail is how many of its kind must be found.
     """
-    distinct, counts = np.unique(batch, return_counts=True)
-    rare = distinct[counts == 1][:_RARE_ROWS]
+    rare = np.concatenate([own[:_RARE_ROWS] for own in _singles(batch)])[:_RARE_ROWS]
     first, last = _varied_windows(batch[:_SEARCHED_ROWS]), _varied_windows(batch[-_SEARCHED_ROWS:])
     whole = mixed(delivery.sum(keepdims=True))
     return np.hstack(
@@ -42,14 +41,22 @@ def marks_of(batch: Array, delivery: Array, position: int) -> Array:
 
 def marks_in(delivery: Array) -> Iterator[Array]:
     """Give every mark that an earlier batch inside this delivery could have left."""
-    distinct, counts = np.unique(delivery, return_counts=True)
-    yield distinct[counts == 1]
+    yield from _singles(delivery)
     total = np.zeros(1, np.uint64)
     for start in range(0, len(delivery), _CHUNK_ROWS):
         sums = total + np.cumsum(delivery[start : start + _CHUNK_ROWS])
         total = sums[-1:]
         yield mixed(sums)
         yield _windows(delivery[start : start + _CHUNK_ROWS + _WINDOW - 1])
+
+
+def _singles(hashes: Array) -> Iterator[Array]:
+    """Give the hashes that occur once, in rising order and a chunk at a time."""
+    rising = np.sort(hashes)
+    is_first = np.append(_is_change(rising), True)
+    is_single = is_first[:-1] & is_first[1:]
+    for start in range(0, len(rising), _CHUNK_ROWS):
+        yield rising[start : start + _CHUNK_ROWS][is_single[start : start + _CHUNK_ROWS]]
 
 
 def _windows(hashes: Array) -> Array:
@@ -74,10 +81,7 @@ class Delivery:
 
     def __init__(self, hashes: Array) -> None:
         self._free = hashes.copy()  # 0 once a row is taken
-        _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        # A run of equal rows is as surprising as one of them, since files are often sorted.
-        surprise = np.log(len(hashes) / counts[inverse]) * _is_change(hashes)
-        self._surprise = np.concatenate([[0], np.cumsum(surprise)])
+        self._hashes, self._rising = hashes, np.sort(hashes)
 
     def take(self, batch: Array, is_same_file: bool) -> tuple[Array, Array]:
         """Return the rows of `batch` that have come again, and their places in the delivery."""
@@ -100,32 +104,37 @@ class Delivery:
 
     def _in_order(self, batch: Array) -> tuple[Array, Array]:
         """Find runs from the batch's start onwards, and then from its end backwards."""
-        free, rows, places = self._free.copy(), np.arange(len(batch)), np.arange(len(self._free))
-        found = [_NOTHING]
+        rows, found = np.arange(len(batch)), [_NOTHING]
         for step in (1, -1):
             rows = rows[::step]
             while len(rows):
-                at, length = _longest_start(batch[rows], free[::step])
-                run = places[::step][at : at + length]
-                if not length or not self._is_convincing(run.min(), run.max() + 1):
+                at, length = _longest_start(batch[rows], self._free[::step])
+                start = at if step == 1 else len(self._free) - at - length
+                if not length or not self._is_convincing(start, start + length):
                     break
-                found.append((rows[:length], run))
-                free[run], rows = 0, rows[length:]
-        return np.concatenate([own for own, _ in found]), np.concatenate([own for _, own in found])
+                found.append((rows[:length], np.arange(start, start + length)[::step]))
+                self._free[start : start + length], rows = 0, rows[length:]
+        rows, places = (np.concatenate(own) for own in zip(*found, strict=True))
+        self._free[places] = self._hashes[places]  # The caller decides whether they are taken.
+        return rows, places
 
     def _is_convincing(self, start: int, stop: int) -> bool:
-        surprise = self._surprise[stop] - self._surprise[start]
-        return bool(surprise - math.log(len(self._free) - (stop - start) + 1) >= _CONVINCING)
+        run = self._hashes[start:stop]
+        # A stretch of equal rows is as surprising as one of them, since files are often sorted.
+        changes = run[_is_change(run)][:_SEARCHED_ROWS]
+        counts = self._rising.searchsorted(changes, "right") - self._rising.searchsorted(changes)
+        surprise = np.log(len(self._rising) / counts).sum()
+        return bool(surprise - math.log(len(self._rising) - len(run) + 1) >= _CONVINCING)
 
     def _in_any_order(self, batch: Array) -> tuple[Array, Array]:
         distinct, counts = np.unique(batch, return_counts=True)
-        at, is_there = places_in(distinct, self._free)
-        is_same = np.bincount(at[is_there], minlength=len(distinct)) == counts
+        places = np.flatnonzero(is_in(distinct, self._free))
+        at = np.searchsorted(distinct, self._free[places])
+        is_same = np.bincount(at, minlength=len(distinct)) == counts
         # Two Poisson counts of mean c agree with a chance of about 1 / sqrt(4 pi c).
         surprise = (np.log(4 * np.pi * counts[is_same]).sum() - np.log(4 * np.pi * len(batch))) / 2
         if is_same.mean() < _LEAST_SHARE or surprise < _CONVINCING:
             return _NOTHING
-        places = np.flatnonzero(is_there)
         old, new = (own + mixed(occurrences(own)) for own in (batch, self._free[places]))
         _, rows, found = np.intersect1d(old, new, return_indices=True)
         return rows, places[found]

@@ -15,6 +15,8 @@ from calibmon.scoring.records import labels_in, read_tables, scores_in
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import UNLABELLED
 
+_CHUNK_ROWS = 2**20
+
 
 @dataclass(frozen=True)
 class RowKeys:
@@ -75,12 +77,15 @@ def _concatenated(columns: Sequence[Array]) -> Array:
 
 
 def _identities(ids: Array, hashes: Array) -> Array:
-    return mixed(ids) + hashes
+    return ids + hashes
 
 
 def occurrences(keys: Array) -> Array:
     """Count, for each key, the equal ones before it."""
-    return pd.Series(keys).groupby(keys, sort=False).cumcount().to_numpy(np.uint64)
+    order = np.argsort(keys, kind="stable")
+    rising, counts = keys[order], np.empty(len(keys), np.uint64)
+    counts[order] = np.arange(len(keys)) - np.searchsorted(rising, rising)
+    return counts
 
 
 @dataclass(frozen=True)
@@ -93,8 +98,10 @@ class RowFilter:
     @classmethod
     def of(cls, keys: RowKeys, leave_out: Array) -> "RowFilter":
         identities = keys.identities()
-        numbered = identities + mixed(occurrences(identities))
-        return cls(np.unique(identities[leave_out]), np.sort(numbered[leave_out]))
+        named = np.unique(identities[leave_out])
+        concerned = is_in(named, identities)
+        numbered = identities[concerned] + mixed(occurrences(identities[concerned]))
+        return cls(named, np.sort(numbered[leave_out[concerned]]))
 
 
 class KeyedChunks:
@@ -123,13 +130,19 @@ class KeyedChunks:
         assert self._filter is not None
         ids = text_keys(chunk.facts["id"]) if "id" in chunk.facts else np.zeros_like(hashes)
         identities = _identities(ids, hashes)
-        at, is_named = places_in(self._filter.identities, identities)
+        named = self._filter.identities
+        at = np.searchsorted(named, identities).clip(max=len(named) - 1)
+        is_named = named[at] == identities
         numbered = identities + mixed(self._seen[at] + occurrences(identities))
         np.add.at(self._seen, at[is_named], np.uint64(1))
-        return is_named & places_in(self._filter.left_out, numbered)[1]
+        return is_named & is_in(self._filter.left_out, numbered)
 
 
-def places_in(rising: Array, values: Array) -> tuple[Array, Array]:
-    """Return where each value stands in a non-empty rising array, and whether it is there."""
-    at = np.searchsorted(rising, values).clip(max=len(rising) - 1)
-    return at, rising[at] == values
+def is_in(rising: Array, values: Array) -> Array:
+    """Mark the values that a rising array holds, with little memory beyond the answer."""
+    found = np.zeros(len(values), bool)
+    for start in range(0, len(values) if len(rising) else 0, _CHUNK_ROWS):
+        part = values[start : start + _CHUNK_ROWS]
+        at = np.searchsorted(rising, part).clip(max=len(rising) - 1)
+        found[start : start + _CHUNK_ROWS] = rising[at] == part
+    return found
