@@ -208,7 +208,13 @@ def test_the_rows_of_an_id_are_one_cluster(client, saved):
     assert "id" in client.get_run(result.run_id).data.params["calibmon/resampling_unit"]
 
 
-def test_a_remote_index_is_downloaded_once(empty_store, use_store, tmp_path):
+def test_a_remote_index_is_downloaded_once(empty_store, use_store, tmp_path, monkeypatch):
+    def counted(run, path, folder):
+        fetched.append(path)
+        return download(run, path, folder)
+
+    fetched, download = [], Run.download
+    monkeypatch.setattr(Run, "download", counted)
     shutil.copy(empty_store, tmp_path)
     port = free_port()
     with mlflow_server(tmp_path, port):
@@ -219,5 +225,5 @@ def test_a_remote_index_is_downloaded_once(empty_store, use_store, tmp_path):
             scored(400, seed=2)[:size].to_csv("export.csv", index=False)
             line = cli("watch --batch export.csv").one
     assert (line["metrics"]["rows"], line["known_rows"]) == (1, 320)
-    fetched = re.findall(r"GET (\S*index\.npy)", (tmp_path / "server.log").read_text())
+    fetched = [path for path in fetched if path.endswith("index.npy")]
     assert len(fetched) == len(set(fetched)) >= 4

@@ -50,8 +50,8 @@ def test_a_data_set_tells_whether_it_may_be_sparks(monkeypatch):
     frame = pd.DataFrame({"x": [1], "y": [0]})
     monkeypatch.delitem(sys.modules, "pyspark", raising=False)
     assert not knows_spark(EvaluationDataset(frame, targets="y"))
-    spark = SimpleNamespace(DataFrame=type("DataFrame", (), {}))
-    for name in ("pyspark", "pyspark.sql", "pyspark.sql.connect.dataframe"):
+    spark = SimpleNamespace(DataFrame=type("DataFrame", (), {}), Vector=type("Vector", (), {}))
+    for name in ("pyspark", "pyspark.sql", "pyspark.sql.connect.dataframe", "pyspark.ml.linalg"):
         monkeypatch.setitem(sys.modules, name, spark)
     assert knows_spark(EvaluationDataset(frame, targets="y"))
 

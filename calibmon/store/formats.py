@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from calibmon.alarms.rules import AlarmState
 from calibmon.serving.versions import FORMAT_VERSION, check_version
@@ -40,13 +40,13 @@ SCHEMAS: dict[type, type[schema.Stored]] = {
 def encode(value: Any, path: str) -> bytes:
     """Return the content of the file at `path`, whose ending says whether it is compressed."""
     stored = SCHEMAS[type(value)].model_validate(value)
-    content = to_json({"format_version": FORMAT_VERSION} | dict(stored), by_alias=False)
+    content = to_json({"format_version": FORMAT_VERSION} | stored.model_dump())
     return gzip.compress(content, 1, mtime=0) if path.endswith(".gz") else content
 
 
 def read(path: Path, kind: type[Live]) -> Live:
     content = path.read_bytes()
-    fields = from_json(gzip.decompress(content) if path.suffix == ".gz" else content)
+    fields = json.loads(gzip.decompress(content) if path.suffix == ".gz" else content)
     check_version(path.name, version := fields.pop("format_version"))
     return from_stored(migrations.migrated(fields, SCHEMAS[kind], version), kind)
 

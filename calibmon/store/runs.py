@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, LoggedModelInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
-from calibmon.errors import CalibmonError
+from calibmon.errors import CalibmonError, TrackingUnavailable
 from calibmon.scratch import scratch
 from calibmon.store.failures import is_missing, unless_gone
 from calibmon.store.tracking import connect, quietly, run_link
@@ -152,11 +153,18 @@ class Run:
         try:
             with quietly():
                 return Path(self.client.download_artifacts(self.id, path, str(folder)))
-        except MlflowException as error:
+        except (MlflowException, TypeError) as error:
+            if isinstance(error, MlflowException) and not is_missing(error):
+                raise
             # MLflow says that a file does not exist whatever the cause, an outage included.
-            if is_missing(error) and error.__cause__ is not None and self._has_artifact(path):
-                raise error.__cause__ from None
-            raise
+            # Version 3.0 gives None for its path.
+            if not self._has_artifact(path):
+                raise MlflowException(
+                    f"There is no artifact {path}.", RESOURCE_DOES_NOT_EXIST
+                ) from None
+            raise error.__cause__ or TrackingUnavailable(
+                "A stored file could not be downloaded. Run the same command again."
+            ) from None
 
     def _has_artifact(self, path: str) -> bool:
         listed = self.client.list_artifacts(self.id, path.rpartition("/")[0] or None)
