@@ -1,6 +1,5 @@
 """A row is evidence once, however it is delivered; and equal rows that are separate all count."""
 
-import re
 import shutil
 from pathlib import Path
 

@@ -283,6 +283,8 @@ def test_replacing_keeps_what_is_not_given_anew(client, logged, lender):
     )
     rows = loans(200, seed=3).assign(day=["2026-02-01", "2026-02-02"] * 100)
     assert [line["batch"] for line in watch(rows).lines] == ["2026-02-01", "2026-02-02"]
+    unfit = cli("init --replace --reference old.csv")
+    assert "no column 'day'" in unfit.errors and "an empty value" in unfit.errors
     assert "Name it in `time`" in cli(f"{start} --name other --every day").errors
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from calibmon.clock import now
-from calibmon.errors import CalibmonError
+from calibmon.errors import CalibmonError, listing
 from calibmon.inputs.sources import Source
 from calibmon.monitor.drafts import Draft
 from calibmon.monitor.history import reference_result
@@ -37,7 +37,10 @@ def create(given: Mapping[str, Any], replacing: bool) -> tuple[str, BatchResult]
     source, ref = Source.of(settings.reference, "the reference"), model.ref if model else None
     with scratch() as folder:
         scorer, path = scorer_for(model, settings), folder / "rows.parquet"
-        rows = score(source, scorer, settings, path, builds_profile=True, hashes_rows=True)
+        try:
+            rows = score(source, scorer, settings, path, builds_profile=True, hashes_rows=True)
+        except CalibmonError as error:
+            raise _naming_what_is_kept(error, given, settings) from None
         loaded, batch = build_baseline(rows, ref, settings)
         loaded = replace(loaded, baseline=replace(loaded.baseline, settings=_lasting(settings)))
         batch = replace(batch, notes=batch.notes + _notes(name, loaded, batch))
@@ -98,6 +101,23 @@ def _settle(given: Mapping[str, Any], replacing: bool) -> tuple[str, LoadedModel
     if settings.every is not None and settings.time is None:
         raise CalibmonError("`every` needs a column of dates. Name it in `time`.")
     return name, model, settings
+
+
+def _naming_what_is_kept(
+    error: CalibmonError, given: Mapping[str, Any], settings: Settings
+) -> CalibmonError:
+    """Add the cure for a setting that suited the old model or reference, and not the new one."""
+    kept = [
+        name
+        for name, value in _lasting(settings).items()
+        if given.get(name) is None and value != FIELDS[name].default
+    ]
+    if not kept:
+        return error
+    return type(error)(
+        f"{error} The monitor keeps its settings {listing(kept)}; an empty value, as in "
+        f"--{kept[-1].replace('_', '-')} '', clears one."
+    )
 
 
 def _is_same(

@@ -107,7 +107,7 @@ def test_spark(spark, client, logged, tmp_path):
         pip_requirements=["mlflow"],
     )
     three_classes(pd.read_csv("reference.csv")).to_csv("reference.csv", index=False)
-    twin_monitors("--model models:/three/1 --replace")
+    twin_monitors("--model models:/three/1 --replace --slice '' --positive ''")
     three_classes(rows).to_parquet("three.parquet")
     here = cli("watch --batch three.parquet --monitor here --again").one
     loads.unlink()
