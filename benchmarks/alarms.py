@@ -31,7 +31,7 @@ CHANGES = {
 }
 
 
-def _one_thread() -> None:
+def one_thread() -> None:
     torch.set_num_threads(1)
     threadpool_limits(1)
 
@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=100)
     streams = parser.parse_args().streams
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_one_thread) as pool:
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=one_thread) as pool:
         print_header(
             "change",
             "median batches to alarm",

@@ -34,8 +34,8 @@ from calibmon.stats.accuracy import AccuracyModel, estimate_accuracy
 from calibmon.stats.grouping import WHOLE
 from calibmon.stats.measure import measure
 from calibmon.stats.metrics import Metrics
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions
-from calibmon.stats.report import Options
 from calibmon.stats.summary import summarise
 from calibmon.stats.validation import check_scores
 
@@ -91,10 +91,12 @@ class Watcher:
             path = Path(folder, "rows.parquet")
             found = run_model(reader, reader, self.scorer, Job(0, builds_profile=True), path)
             spec = settle_output_spec(self.scorer, found.first, found.score_stats, settings)
-            summary = Records(path, spec, device).total(partial(summarise, bins=settings.bins))
+            summary = Records(path, spec, device).total(
+                partial(summarise, options=Options.of(settings))
+            )
         logits = spec.correction.uncorrected_logits(found.views.scores)
         profile, _ = fit_profile(found.views.view, logits, numeric_names(found.columns), None, 0)
-        self.job = Job(0, spec, profile, bins=settings.bins)
+        self.job = Job(0, spec, profile, options=Options.of(settings))
         self.accuracy = AccuracyModel.of(summary, None)
 
     def reader(self, frame: pd.DataFrame) -> BatchReader:

@@ -7,11 +7,12 @@ import pandas as pd
 import torch
 from scipy.special import expit
 
-from calibmon.alarms.rules import AlarmRules, AlarmState
+from calibmon.alarms.incidents import AlarmState, after
+from calibmon.alarms.rules import AlarmRules
 from calibmon.settings import Settings
 from calibmon.stats.classes import UNLABELLED
-from calibmon.stats.grouping import summarise_groups
 from calibmon.stats.measure import Summaries
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions, ScoreSpec
 
 SCALE = ScoreSpec("logits", (0, 1), 1, 0)
@@ -70,7 +71,7 @@ class Stream:
         p_values = np.where(
             np.arange(reference_rows) < half, np.nan, as_strange / len(self._held_out)
         )
-        summaries = summarise_groups(Settings.bins, replace(reference, novelty=p_values))
+        summaries = Summaries.of(replace(reference, novelty=p_values), Options())
         self._rules = AlarmRules.of(summaries, SCALE, Settings.false_alarm_rate)
         self._state, self._position = AlarmState(), 0
 
@@ -84,8 +85,8 @@ class Stream:
         batch = world.draw(rows, self._random)
         as_strange = len(self._held_out) - np.searchsorted(self._held_out, batch.novelty)
         batch = replace(batch, novelty=(as_strange + 1) / (len(self._held_out) + 1))
-        evidence = self._rules.evidence(Summaries.of(batch, Settings.bins))
-        return self._rules.after(self._state, evidence, f"batch {self._position + 1}")
+        evidence = self._rules.evidence(Summaries.of(batch, Options()))
+        return after(self._rules, self._state, evidence, f"batch {self._position + 1}").state
 
     def run(self, world: World, rows: int, batches: int) -> AlarmState:
         return [self.add(world, rows) for _ in range(batches)][-1]

@@ -14,8 +14,9 @@ from calibmon.stats.arrays import to_array, to_tensor
 from calibmon.stats.classes import Label, classes_in_names, encode_labels, factorize, settle_classes
 from calibmon.stats.grouping import as_groups
 from calibmon.stats.measure import Summaries, measure
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
-from calibmon.stats.report import Options, Report
+from calibmon.stats.report import Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
     as_score_matrix,
@@ -55,17 +56,23 @@ def assess(
     epsilon: float | None = None,
     unknown_labels: Literal["error", "wrong"] = "error",
     selective_labels: bool = False,
+    threshold: float | Sequence[float] | None = None,
+    cost_false_positive: float | None = None,
+    cost_false_negative: float | None = None,
 ) -> Report:
     """Measure how well `probabilities` or `logits` are calibrated against `labels`.
 
     Scores have a column per class, or a single column for the positive class. Columns follow
     `classes`, else a DataFrame's column names, else the sorted labels. A missing label leaves its
     row out of the metrics that need one, and the verdict waits unless such gaps cannot explain
-    it or `selective_labels` vouches for them. `resamples=0` leaves out the intervals.
+    it or `selective_labels` vouches for them. `resamples=0` leaves out the intervals. Precision,
+    recall and cost are those at `threshold`.
     """
     settings = parse_settings(
         {"classes": classes, "positive": positive, "bins": bins, "resamples": resamples}
         | {"seed": seed, "epsilon": epsilon, "unknown_labels": unknown_labels}
+        | {"threshold": threshold, "cost_false_positive": cost_false_positive}
+        | {"cost_false_negative": cost_false_negative}
     )
     predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
     groups = {
@@ -73,8 +80,9 @@ def assess(
         for name, values in ({} if slices is None else slices).items()
     }
     rows = replace(predictions, slices=groups)
-    summaries = Summaries.of(rows, settings.bins, "trust" if selective_labels else "judge")
-    return measure(rows, Options.of(settings), summaries=summaries)
+    options = Options.of(settings)
+    summaries = Summaries.of(rows, options, "trust" if selective_labels else "judge")
+    return measure(rows, options, summaries=summaries)
 
 
 def fit_temperature(

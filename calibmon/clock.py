@@ -15,6 +15,10 @@ def now() -> int:
     return int(time.time() * 1000)
 
 
+def as_text(milliseconds: int) -> str:
+    return f"{pd.Timestamp(milliseconds, unit='ms'):%Y-%m-%d %H:%M} UTC"
+
+
 def parse_since(text: str) -> int:
     date = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
     if pd.isna(date):

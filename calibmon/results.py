@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 import pandas as pd
 
-from calibmon.alarms.rules import Alarm
+from calibmon.alarms.alarm import Alarm
 from calibmon.reports.document import Document, as_terminal_text
 from calibmon.state.batch import Outcome
 from calibmon.state.events import RecentBatch
@@ -30,7 +30,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
     if isinstance(value, Alarm):
-        return {"kind": value.kind, "message": value.message}
+        names = "kind", "message", "since", "opened_by", "next", "columns", "acknowledged"
+        given = value.acknowledgement
+        who = given and {"by": given.by, "note": given.note, "time": given.time}
+        return {name: _plain(getattr(value, name)) for name in names} | {"acknowledgement": who}
     return asdict(value) if isinstance(value, RecentBatch) else value
 
 
@@ -45,6 +48,7 @@ class BatchResult(Result):
     verdict: str
     new: bool = True  # False if every row had been watched before
     known_rows: int = 0  # those of the delivery that had
+    remarks: tuple[str, ...] = ()  # short of an alarm, such as that the batch is odd
     is_outdated: bool = field(default=False, repr=False)  # its reference has since been replaced
 
     @classmethod
@@ -131,6 +135,15 @@ class Withdrawal(Result):
     new: bool  # False if it had been withdrawn before
     status: Literal["ok", "alarm"]  # the monitor's, without the batch
     alarms: tuple[Alarm, ...]
+
+
+@dataclass(frozen=True)
+class Acknowledged(Result):
+    kinds: tuple[str, ...]  # of the alarms that this call acknowledged
+    by: str
+    note: str
+    run_id: str
+    alarms: tuple[Alarm, ...]  # all that are open
 
 
 @dataclass(frozen=True)

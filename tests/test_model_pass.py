@@ -31,7 +31,7 @@ from calibmon.stats.arrays import on_host
 from calibmon.stats.grouping import WHOLE
 from calibmon.stats.measure import measure
 from calibmon.stats.metrics import Metrics
-from calibmon.stats.report import Options
+from calibmon.stats.options import Options
 
 WIDTH = 12
 OPTIONS = Options(12, 100, 0)

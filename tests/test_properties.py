@@ -10,8 +10,8 @@ from scipy.special import softmax
 import calibmon
 from calibmon.serving.correction import Correction
 from calibmon.stats.metrics import Metrics
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions, ScoreSpec, add_up
-from calibmon.stats.report import Options
 from calibmon.stats.summary import summarise
 from support import multiclass
 

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from calibmon.alarms import partial_labels
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
-from calibmon.alarms.detector import WindowTests
+from calibmon.alarms.detector import Window, WindowTests
 from calibmon.alarms.line_test import (
     LIKE_ROWS,
     SCORE,
@@ -27,7 +27,7 @@ from calibmon.stats.arrays import Array
 from calibmon.stats.cells import Cells
 from calibmon.stats.gaps import HARMLESS_SHIFT, Gaps, largest_shift, least_score
 from calibmon.stats.grouping import Group
-from calibmon.stats.logistic import fit_line, fit_shift
+from calibmon.stats.logistic import fit_departure, fit_line, fit_shift
 from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 
@@ -45,6 +45,8 @@ class CalibrationDetector:
     """Holds the reference's calibration line, and tests batches for a move away from it."""
 
     material: ClassVar[float] = 0.15  # root mean square, in log-odds
+    direction: ClassVar[int] = 0
+    signal_names: ClassVar[tuple[str, ...]] = ("the shift in log-odds", "the calibration slope")
 
     intercept: float
     slope: float
@@ -74,6 +76,10 @@ class CalibrationDetector:
         information = tuple((sums[SECOND] / design_effect).tolist())
         return replace(detector, information=information, correlation=correlation)
 
+    @property
+    def reference_precision(self) -> Array:
+        return _precisions(np.array(self.information))
+
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         summary = summaries.by_group[group]
         if summary.outcomes is None:
@@ -101,6 +107,19 @@ class CalibrationDetector:
             evidence[_LEAN] = gaps.lean(self.intercept, self.slope)
             evidence[_PARTIAL] = sums / design_effect * (has_both and not gaps.is_uneven())
         return evidence
+
+    def signals(self, evidence: Array, summaries: Summaries, group: Group) -> Array:
+        """Fit the shift and the tilt away from the reference's line."""
+        outcomes, sums = summaries.by_group[group].outcomes, evidence[_TRUSTED] + evidence[_PARTIAL]
+        assert outcomes is not None
+        if not sums.any():
+            change = Change.of(evidence[None, _ASSURED])
+            precision = _precisions(change.information[0]) * evidence[_ASSURED].any()
+            return np.array([[change.shift[0], change.estimate[0, 1]], precision])
+        like = summaries.like_reference.get(group)
+        line = (self.of(like) if like else None) or self
+        fitted = fit_departure(Cells(outcomes.histogram), line.intercept, line.slope)
+        return np.array([fitted, _precisions(sums[SECOND])])
 
     def could_alarm(self, windows: Array, level: float) -> bool:
         """Bound the test from above. Labels for an early batch replay it thousands of times."""
@@ -139,27 +158,28 @@ class CalibrationDetector:
             is_audit &= partial_labels.rules_out(direction, leans)
         return self._test_line(trusted + partial * is_audit[:, None])
 
-    def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
-        change = Change.of(evidence[None])
-        shift, tilt, (weight, first, second) = (
-            change.shift[0],
-            change.estimate[0, 1],
-            change.information[0],
-        )
-        spread = np.sqrt(max(second / weight - (first / weight) ** 2, 0))
+    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+        change = Change.of(window.tested[None])
+        # A fit on labels that may favour an outcome could overstate what the test has shown.
+        is_fitted = window.signals is not None and not window.sums[_ASSURED].any()
+        shift, tilt = change.shift[0], change.estimate[0, 1]
+        if window.signals is not None and is_fitted:
+            shift, tilt = window.signals
+        weight, spread = _precisions(change.information[0])
+        tilt_size, roughly = abs(tilt) * math.sqrt(spread / weight), "" if is_fitted else "roughly "
         parts = []
-        if abs(shift) >= abs(tilt) * spread / 2:
+        if abs(shift) >= tilt_size / 2:
             parts.append(
-                f"{subject} has moved too {'low' if shift > 0 else 'high'}, by {abs(shift):.2f} in "
-                "log-odds"
+                f"the model {'under' if shift > 0 else 'over'}-predicts {subject} by {roughly}"
+                f"{abs(shift):.2f} in log-odds more than on the reference"
             )
-        if tilted := abs(tilt) * spread >= abs(shift) / 2:
+        if tilted := tilt_size >= abs(shift) / 2:
             parts.append(
-                f"the slope has gone from {self.slope:.2f} to about {self.slope + tilt:.2f}"
+                f"the slope has gone from {self.slope:.2f} to {roughly}{self.slope + tilt:.2f}"
             )
         method = "auto" if tilted or abs(self.slope - 1) > 0.1 else "intercept"
         return (
-            f"Calibration has become worse: {', and '.join(parts)}",
+            f"calibration has become worse: {', and '.join(parts)}",
             f"calibmon recalibrate --method {method}",
         )
 
@@ -203,6 +223,12 @@ class CalibrationDetector:
         information = with_ridge(sums[SECOND])[[[0, 1], [1, 2]]]
         sums[SCORE] = least_score(sums[SCORE], information, weight, expected, powers[:, :2])
         return sums * sums[SCORE].any(), largest_shift(weight, expected, information[0, 0])
+
+
+def _precisions(information: Array) -> Array:
+    """Return those of the shift alone, and of the tilt."""
+    weight, first, second = with_ridge(information)
+    return np.array([weight, second - first**2 / weight])
 
 
 def _cumulants(weight: Array, expected: Array, powers: Array) -> Array:

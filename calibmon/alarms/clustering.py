@@ -23,3 +23,7 @@ def borrowed_rows(totals: Totals, correlation: float) -> float | None:
     if totals.clusters is None or totals.clusters >= _ENOUGH_CLUSTERS:
         return None
     return totals.kish_rows / (1 + correlation * (totals.rows / totals.clusters - 1))
+
+
+def effective_rows(totals: Totals, name: str, correlation: float) -> float:
+    return borrowed_rows(totals, correlation) or totals.effective_rows(name)

@@ -1,13 +1,16 @@
-"""What the three kinds of alarm have in common."""
+"""What every test behind an alarm has in common."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from typing import Literal, Protocol
+
+import numpy as np
 
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
 
-Kind = Literal["calibration", "confidence", "ood"]
+Kind = Literal["calibration", "performance", "confidence", "ood"]
+KINDS: tuple[Kind, ...] = ("calibration", "performance", "confidence", "ood")
 
 
 @dataclass(frozen=True)
@@ -20,22 +23,62 @@ class WindowTests:
     evidence: Array  # the sums that each test rests on
 
 
-class Detector(Protocol):
-    """Compares one group of rows with the same group of the reference."""
+@dataclass(frozen=True)
+class Window:
+    """Holds what is known of the batches that an alarm describes."""
 
-    material: ClassVar[float]  # the least effect that is worth an alarm
+    sums: Array
+    tested: Array  # the part of the sums that the test rested on
+    signals: Array | None  # their mean; None if some batch has none
+
+
+class Detector(Protocol):
+    """Compares one group of rows with the same group of the reference.
+
+    Its *evidence* adds up over batches, and shows that rows differ from the reference's. Its
+    *signals* are a few figures of one batch, which show whether batches ordinarily differ as much.
+    """
+
+    @property
+    def material(self) -> float:
+        """Return the least effect that is worth an alarm."""
+
+    @property
+    def direction(self) -> int:
+        """Return 1 if only a rise of a signal can be harm, -1 if only a fall can, and else 0."""
+
+    @property
+    def signal_names(self) -> tuple[str, ...]:
+        """Return the words for each signal."""
+
+    @property
+    def reference_precision(self) -> Array:
+        """Return one over the sampling variance of each signal on the whole reference."""
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         """Return numbers that add up across batches, or None if the batch says nothing."""
+
+    def signals(self, evidence: Array, summaries: Summaries, group: Group) -> Array:
+        """Return a row of signals, which are 0 on the reference, and a row of their precisions."""
 
     def could_alarm(self, windows: Array, level: float) -> bool:
         """Tell cheaply whether `test` is worth running, for p-values below `level`."""
 
     def test(self, windows: Array) -> WindowTests:
-        """Look for harm in each row of summed evidence."""
+        """Look for harm in each row of summed evidence, which may have zeros appended."""
 
     def test_recovery(self, windows: Array) -> WindowTests:
         """Measure each window by evidence that cannot understate harm."""
 
-    def describe(self, evidence: Array, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, str]:
         """Return the direction and size of the change, and the next step."""
+
+
+def share_signals(shares: Array, rows: float, known: Array, known_rows: float) -> Array:
+    """Compare shares by Anscombe's angle, whose sampling variance depends on the rows alone."""
+
+    def angle(share: Array, count: float) -> Array:
+        return np.arcsin(np.sqrt((np.clip(share, 0, 1) * count + 3 / 8) / (count + 3 / 4)))
+
+    change = angle(shares, rows) - angle(known, known_rows)
+    return np.array([change, np.full(len(change), 4 * rows)])

@@ -1,165 +1,105 @@
-"""Evidence, batch by batch -> alarms that open and clear."""
+"""The reference's side of every test, and a batch's evidence by them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
+from functools import partial
+from typing import TypeVar
 
 from calibmon.alarms.calibration import CalibrationDetector
-from calibmon.alarms.confidence import ConfidenceDetector
-from calibmon.alarms.detector import Detector, Kind, WindowTests
-from calibmon.alarms.history import History
-from calibmon.alarms.ood import OodDetector
+from calibmon.alarms.class_shares import ClassShareDetector
+from calibmon.alarms.detector import KINDS, Detector, Kind
+from calibmon.alarms.distribution import DistributionDetector, Quantity
+from calibmon.alarms.evidence import Evidence, Observation, Periods
+from calibmon.alarms.shares import Share, ShareDetector
 from calibmon.stats.arrays import Array
-from calibmon.stats.grouping import Group
+from calibmon.stats.grouping import WHOLE, Group
 from calibmon.stats.measure import Summaries
 from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.summary import Summary
 
-Evidence = dict[Kind, list[list[float]]]  # for each kind, groups x the detector's width
-
-_BATCHES_PER_BUDGET = 365
 _MOST_GROUPS = 40
-# Each kind's share of the budget: for all rows, and for all slices' groups together.
-_SHARES: dict[Kind, tuple[float, float]] = {
-    "calibration": (0.4, 0.1),
-    "confidence": (0.2, 0.0),
-    "ood": (0.2, 0.1),
-}
-KINDS = tuple(_SHARES)
-_SLICE_MARGIN = 2
-# An alarm clears well below where it opens, so that a borderline change is one incident.
-_RECOVERY_MARGIN = 0.75
-_RECOVERY_ERRORS = 3
-
-
-@dataclass(frozen=True)
-class Alarm:
-    kind: Kind
-    finding: str
-    next: str
-    raised_at: int  # the batch's number in the kind's history
-    group: int  # which of the kind's groups raised it
-    effect: float
-
-    @property
-    def message(self) -> str:
-        return f"{self.finding} Next: {self.next}"
-
-
-@dataclass(frozen=True)
-class AlarmState:
-    """Holds all that the alarms remember."""
-
-    histories: dict[Kind, History] = field(default_factory=dict)
-    alarms: tuple[Alarm, ...] = ()
+_Own = TypeVar("_Own")
 
 
 @dataclass(frozen=True)
 class AlarmRules:
-    """Holds the reference's side of every test. Each kind's first group is the whole."""
+    """Holds each kind's detectors. Those of all rows come first, the most telling at the front."""
 
     calibration: tuple[tuple[Group, CalibrationDetector], ...]
-    confidence: tuple[tuple[Group, ConfidenceDetector], ...]
-    ood: tuple[tuple[Group, OodDetector], ...]
+    performance: tuple[tuple[Group, ShareDetector], ...]
+    distributions: tuple[tuple[Group, DistributionDetector], ...]
+    alert_rate: tuple[tuple[Group, ShareDetector], ...]
+    class_shares: tuple[tuple[Group, ClassShareDetector], ...]
+    ood: tuple[tuple[Group, ShareDetector], ...]
     subject: str
     false_alarm_rate: float
+    periods: dict[Kind, tuple[Periods, ...]] = field(default_factory=dict)  # of rising lengths
 
     @classmethod
-    def of(
-        cls, summaries: Mapping[Group, Summary], score_spec: ScoreSpec, false_alarm_rate: float
-    ) -> "AlarmRules":
+    def of(cls, reference: Summaries, spec: ScoreSpec, false_alarm_rate: float) -> "AlarmRules":
+        by_group, options = reference.by_group, reference.options
         # The whole is the largest, and its empty name comes first among equals.
-        largest = sorted(summaries, key=lambda group: (-summaries[group].rows, group))[
-            : 1 + _MOST_GROUPS
-        ]
+        largest = sorted(by_group, key=lambda group: (-by_group[group].rows, group))
+        largest, whole = largest[: 1 + _MOST_GROUPS], by_group[WHOLE]
+        shares = partial(_share_detectors, by_group)
+        performance: dict[Share, float | None] = {"auroc": None, "accuracy": None}
+        if options.threshold is not None:
+            performance |= {"recall": options.threshold, "precision": options.threshold}
+        quantities: list[Quantity] = ["predicted", "confidence"] if spec.binary else ["confidence"]
+        has_alerts = spec.binary or options.threshold is not None
         return cls(
-            tuple((g, found) for g in largest if (found := CalibrationDetector.of(summaries[g]))),
-            tuple(
-                (g, whole) for g in largest[:1] if (whole := ConfidenceDetector.of(summaries[g]))
-            ),
-            tuple((g, foreign) for g in largest if (foreign := OodDetector.of(summaries[g]))),
-            f"the predicted risk of {score_spec.event!r}" if score_spec.binary else "confidence",
+            _found((group, CalibrationDetector.of(by_group[group])) for group in largest),
+            shares(largest, performance),
+            _found((WHOLE, DistributionDetector.of(whole, each)) for each in quantities),
+            shares([WHOLE] if has_alerts else [], {"alert": options.alert_threshold}),
+            _found([(WHOLE, ClassShareDetector.of(whole, spec))]),
+            shares([WHOLE], {"flagged": None, "outside": None})
+            + shares(largest[1:], {"flagged": None}),
+            spec.subject,
             false_alarm_rate,
         )
 
-    def evidence(self, summaries: Summaries) -> Evidence:
-        gathered: Evidence = {}
-        for kind in KINDS:
-            found = [
-                detector.evidence(summaries, group) if group in summaries.by_group else None
-                for group, detector in self._detectors(kind)
-            ]
-            if found and found[0] is not None:
-                gathered[kind] = [
-                    [0.0] * len(found[0]) if each is None else each.tolist() for each in found
-                ]
-        return gathered
-
-    def after(self, state: AlarmState, evidence: Evidence, name: str) -> AlarmState:
-        """Return the state once the next batch is added. A kind without evidence stays as it is."""
-        histories, alarms = dict(state.histories), {alarm.kind: alarm for alarm in state.alarms}
-        for kind, sums in evidence.items():
-            history = histories.get(kind, History()).with_batch(sums, name)
-            current = alarms.pop(kind, None)
-            if current is not None and (recovered := self._recovery(current, history)) is not None:
-                history, current = history.forgetting(recovered, current.group or None), None
-            histories[kind] = history
-            found = self._scan(kind, history, current.raised_at if current else history.last_number)
-            if alarm := found or current:
-                alarms[kind] = alarm
-        return AlarmState(histories, tuple(alarms[kind] for kind in KINDS if kind in alarms))
-
-    def _detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
+    def detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
+        if kind == "confidence":
+            return (*self.class_shares, *self.distributions, *self.alert_rate)
         return getattr(self, kind)
 
-    def _scan(self, kind: Kind, history: History, raised_at: int) -> Alarm | None:
-        """Test the last batch, the last two, and so on; the union bound holds the error rate."""
-        detectors, windows = self._detectors(kind), history.windows()
-        budget = self.false_alarm_rate / _BATCHES_PER_BUDGET
-        if not any(
-            own.could_alarm(windows[:, at], budget) for at, (_, own) in enumerate(detectors)
-        ):
-            return None
-        ranks = np.arange(1, len(windows) + 1)
-        level = budget / (ranks * (ranks + 1))
-        tests = [detector.test(windows[:, index]) for index, (_, detector) in enumerate(detectors)]
-        fired = []
-        for index, found in enumerate(tests):
-            share = _SHARES[kind][1] / (len(detectors) - 1) if index else _SHARES[kind][0]
-            firing = (found.p_value < level * share) & (found.effect >= self._material(kind, index))
-            if firing.any():
-                # The window that stands out most from noise is the likeliest to start at the
-                # change; the shortest tells how things are now.
-                strength = np.where(firing, found.effect / found.error, -1)
-                likeliest, latest = int(strength.argmax()), int(firing.argmax())
-                fired.append((index == 0, float(strength.max()), index, likeliest, latest))
-        if not fired:
-            return None
-        *_, index, likeliest, latest = max(fired)
-        finding, step = detectors[index][1].describe(tests[index].evidence[latest], self.subject)
-        finding += f", probably since {history.start_of(likeliest)}"
-        if worst := index or _worst_slice(tests, latest):
-            column, value = detectors[worst][0]
-            finding += f"; {'only' if index else 'worst'} in {column} = {value}"
-        effect = float(tests[index].effect[likeliest])
-        return Alarm(kind, f"{finding}.", step, raised_at, index, effect)
-
-    def _material(self, kind: Kind, group: int) -> float:
-        """A slice must move further, since it holds only some of the rows."""
-        return self._detectors(kind)[group][1].material * (_SLICE_MARGIN if group else 1)
-
-    def _recovery(self, alarm: Alarm, history: History) -> int | None:
-        """Find the shortest recent window that is fine, and clearly better than the incident."""
-        detector = self._detectors(alarm.kind)[alarm.group][1]
-        found = detector.test_recovery(history.windows()[:, alarm.group])
-        is_better = alarm.effect - found.effect > _RECOVERY_ERRORS * found.error
-        is_fine = found.effect < _RECOVERY_MARGIN * self._material(alarm.kind, alarm.group)
-        recovered = is_better & is_fine & history.starts_after(alarm.raised_at)
-        return int(recovered.argmax()) if recovered.any() else None
+    def evidence(self, summaries: Summaries, span: int | None = None) -> Evidence:
+        """Gather each kind's evidence. `span` is the time that the rows cover."""
+        gathered: Evidence = {}
+        for kind in KINDS:
+            found = [_observed(summaries, *each) for each in self.detectors(kind)]
+            if width := max((len(sums) for sums, _ in found), default=0):
+                padded = [sums + [0.0] * (width - len(sums)) for sums, _ in found]
+                gathered[kind] = Observation(padded, [signals for _, signals in found], span)
+        return gathered
 
 
-def _worst_slice(tests: list[WindowTests], window: int) -> int:
-    """Find the group with the largest effect that its rows vouch for; 0 without slices."""
-    assured: Array = np.array([each.effect[window] - 2 * each.error[window] for each in tests[1:]])
-    return 1 + int(assured.argmax()) if len(assured) and assured.max() > 0 else 0
+def _observed(
+    summaries: Summaries, group: Group, detector: Detector
+) -> tuple[list[float], list[float]]:
+    evidence = detector.evidence(summaries, group) if group in summaries.by_group else None
+    if evidence is None:
+        return [], []
+    return evidence.tolist(), _shortened(detector.signals(evidence, summaries, group))
+
+
+def _shortened(signals: Array) -> list[float]:
+    """Keep four digits, since each batch stores those of over a hundred."""
+    return [float(f"{value:.4g}") for value in signals.ravel()]
+
+
+def _share_detectors(
+    summaries: Mapping[Group, Summary],
+    groups: Sequence[Group],
+    thresholds: Mapping[Share, float | None],
+) -> tuple[tuple[Group, ShareDetector], ...]:
+    return _found(
+        (group, ShareDetector.of(summaries[group], share, threshold))
+        for group in groups
+        for share, threshold in thresholds.items()
+    )
+
+
+def _found(pairs: Iterable[tuple[Group, _Own | None]]) -> tuple[tuple[Group, _Own], ...]:
+    return tuple((group, detector) for group, detector in pairs if detector is not None)

@@ -100,3 +100,8 @@ def command_body(body: Callable[..., int]) -> Callable[..., None]:
         raise SystemExit(status)
 
     return run
+
+
+def exit_status(*results: Any) -> int:
+    """Return that of an alarm if any result has one that nobody has acknowledged."""
+    return OK if all(own.acknowledged for each in results for own in each.alarms) else ALARM

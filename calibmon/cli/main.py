@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import calibmon
-from calibmon.cli.console import ALARM, BAD_INPUT, OK, REFUSED, Console, command_body
+from calibmon.cli.console import BAD_INPUT, OK, REFUSED, Console, command_body, exit_status
 from calibmon.cli.options import (
     COLUMNS,
     COMPUTING,
@@ -102,7 +102,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
 )
 @settings_options(
     "monitor", "every", "again", "webhook", "evidently", "spark", "reference", *LABELS,
-    *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES,
+    *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES, *DECISIONS[:3],
 )  # fmt: skip
 @command_body
 def watch(
@@ -153,7 +153,7 @@ def labels(
     for result in results:
         console.show_result(result)
     console.show(str(results))
-    return ALARM if monitor.status().alarms or any(each.alarms for each in results) else OK
+    return exit_status(monitor.status(), *results)
 
 
 @cli.command(epilog=_example("calibmon withdraw 2025-03-01.csv"))
@@ -166,6 +166,20 @@ def withdraw(console: Console, given: dict[str, Any], batch: str) -> int:
     return OK
 
 
+@cli.command(epilog=_example('calibmon acknowledge --kind ood --note "new region, expected"'))
+@click.option("--kind", help="The one kind of alarm to acknowledge; by default all that are open.")
+@click.option("--note", default="", help="Why the alarm may stay open.")
+@click.option("--by", help="Who says so; by default your login name.")
+@settings_options("monitor")
+@command_body
+def acknowledge(
+    console: Console, given: dict[str, Any], kind: str | None, note: str, by: str | None
+) -> int:
+    """Record that an alarm is known, so that it gives no exit status 3 unless it grows."""
+    console.show_result(_monitor(given).acknowledge(kind, note, by))
+    return OK
+
+
 @cli.command(epilog=_example("calibmon status --monitor fraud", "calibmon status --all"))
 @click.option("--all", "every_monitor", is_flag=True, help="List every monitor, worst first.")
 @settings_options("monitor", "overdue_after")
@@ -174,7 +188,7 @@ def status(console: Console, given: dict[str, Any], every_monitor: bool) -> int:
     """Show the monitor's alarms and latest batches."""
     if not every_monitor:
         console.show_result(own := _monitor(given).status())
-        return ALARM if own.alarms else OK
+        return exit_status(own)
     from calibmon.monitor.overview import describe_monitors, every_status
     from calibmon.reports.document import as_terminal_text
 
@@ -184,8 +198,8 @@ def status(console: Console, given: dict[str, Any], every_monitor: bool) -> int:
             console.show_result(each)
     else:
         console.show(as_terminal_text(describe_monitors(found)))
-    states = {each.status for each in found}
-    return ALARM if "alarm" in states else BAD_INPUT if "error" in states else OK
+    readable = [each for each in found if each.status != "error"]
+    return exit_status(*readable) or (BAD_INPUT if len(readable) < len(found) else OK)
 
 
 @cli.command(

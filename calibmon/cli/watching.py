@@ -11,6 +11,7 @@ from calibmon.cli.console import (
     OK,
     TEMPORARY,
     Console,
+    exit_status,
     report_error,
     report_fault,
 )
@@ -40,7 +41,7 @@ def catch_up(target: Monitor | OneLook, paths: list[str], console: Console) -> i
         if isinstance(result, CalibmonError):
             failed = bool(report_error(result))
         elif result.new:
-            new.append(result.alarms)
+            new.append(result)
             console.show_result(result)
         else:
             known.append(result)
@@ -51,10 +52,10 @@ def catch_up(target: Monitor | OneLook, paths: list[str], console: Console) -> i
     if known:
         console.show(printable(_already_watched(known)))
     # An old batch's alarms may have cleared long ago, so only the monitor's present ones count.
-    is_open = bool(known and isinstance(target, Monitor) and target.status().alarms)
-    if is_open and not any(new):
+    is_open = bool(known and isinstance(target, Monitor) and exit_status(target.status()))
+    if is_open and not exit_status(*new):
         console.show("The monitor has an open alarm. See: calibmon status")
-    return BAD_INPUT if failed else ALARM if is_open or any(new) else OK
+    return BAD_INPUT if failed else ALARM if is_open else exit_status(*new)
 
 
 def follow(

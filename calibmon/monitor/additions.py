@@ -72,7 +72,7 @@ def add(
         document = replace(document, verdict=document.verdict[-1:])
     # A batch that comes late is judged in its place, but its result tells how things stand now.
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, state.alarms, document)
-    return position, replace(result, known_rows=addition.known_rows)
+    return position, replace(result, known_rows=addition.known_rows, remarks=batch.distinct_remarks)
 
 
 class _Plan:

@@ -10,6 +10,7 @@ import pandas as pd
 from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source, batches_at, skipping
 from calibmon.monitor import (
+    acknowledging,
     creation,
     history,
     labels,
@@ -23,6 +24,7 @@ from calibmon.monitor.status import status_of
 from calibmon.monitor.watching import Watcher
 from calibmon.pipeline.each import results_or_errors
 from calibmon.results import (
+    Acknowledged,
     AliasMove,
     BatchResult,
     LabelsResult,
@@ -114,6 +116,16 @@ class Monitor:
         """Take a batch, by its name or run id, out of alarms, charts and recalibration."""
         with self._using({}) as monitor:
             return withdrawal.withdraw(monitor, batch)
+
+    def acknowledge(
+        self, kind: str | None = None, note: str = "", by: str | None = None
+    ) -> Acknowledged:
+        """Record that the open alarms, or the one of `kind`, are known, and why they may stay.
+
+        `by` is the login name unless it is given.
+        """
+        with self._using({}) as monitor:
+            return acknowledging.acknowledge(monitor, kind, note, by)
 
     def status(self, **settings: Any) -> Status:
         """Return the open alarms and the latest batches."""

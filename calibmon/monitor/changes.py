@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -21,11 +22,13 @@ from calibmon.scoring.row_times import RowTimes
 from calibmon.scoring.sample import Sample
 from calibmon.state.batch import Batch, BatchDetails, LabelTerms
 from calibmon.state.events import State
+from calibmon.stats.accuracy_record import CHECKED_BATCHES, ERROR
 from calibmon.store.formats import ROWS_FILE
 from calibmon.store.runs import write_files
 
 # A report holds some of its rows, so an event that changes many batches measures them twice.
 _KEPT_REPORTS = 16
+_SEARCHED_BATCHES = 128
 # A parameter can never change, and these do as labels or a period's rows come in.
 _CHANGING = {"rows", "positives"}
 _CHANGING_IN_A_PERIOD = _CHANGING | {"data_digest", "resampling_unit"}
@@ -83,7 +86,7 @@ class Changes:
         """Write each batch's report, with the alarms that it has in `state`, and commit that."""
         timeline = self._monitor.timeline(state)
         for position, change in self._changes.items():
-            self._write_report(timeline.batch(position), change.sample)
+            self._write_report(timeline.batch(position), change.sample, state)
         self._draft.commit(state, list(self._changes), restated)
 
     def _measure(self, batch: Batch, rows: StoredRows | None) -> Measured:
@@ -95,20 +98,30 @@ class Changes:
             watched=batch.watched,
             baseline=baseline,
             fetch_reference=partial(files.reference_records, batch.baseline),
+            estimate_errors=self._estimate_errors(batch),
         )
         if rows is not None:
             return measure(rows)
         with files.fetched(batch.records) as path:
             return measure(StoredRows.of(Records(path, baseline.output_spec)))
 
-    def _write_report(self, batch: Batch, sample: Sample | None) -> None:
+    def _estimate_errors(self, batch: Batch) -> list[float]:
+        """Return the estimated accuracy's errors in the labelled batches before this one."""
+        assert self._draft.head is not None
+        timeline = self._monitor.timeline(self._draft.head.state)
+        earlier = islice(timeline.before(batch), _SEARCHED_BATCHES)
+        errors = (own.outcome.metrics[ERROR] for own in earlier if ERROR in own.outcome.metrics)
+        return list(islice(errors, CHECKED_BATCHES))
+
+    def _write_report(self, batch: Batch, sample: Sample | None, state: State) -> None:
         monitor, draft = self._monitor, self._draft
         baseline, settings = monitor.baseline(batch.baseline), monitor.settings(batch.baseline)
         measured = self._measured.get(batch.position) or self._measure(batch, None)
         details = monitor.files.read(batch.details, BatchDetails)
+        report = measured.batch_report(batch.name, details, baseline)
         publication, self.documents[batch.position] = batch_publication(
-            measured.batch_report(batch.name, details, baseline),
-            batch.alarms,
+            replace(report, remarks=batch.distinct_remarks),
+            state.acknowledging(batch.alarms),
             baseline.model,
             settings.plots,
             draft.run.sibling(batch.run_id),

@@ -37,7 +37,7 @@ class Deliveries:
         if position == REFERENCE:
             result = reference_result(self._monitor, self.head.state.reference_id)
         else:
-            result = result_of(self._monitor, self._timeline.batch(position))
+            result = result_of(self._monitor, self.head.state, self._timeline.batch(position))
         return replace(
             result,
             new=False,

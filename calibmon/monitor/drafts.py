@@ -32,16 +32,13 @@ class Draft:
         outcome: Outcome | None = None,
     ) -> None:
         """Make `state` the monitor's, unless another process has changed the monitor first."""
-        before = self.head.state if self.head else State()
-        ongoing = before.incidents if state.baselines == before.baselines else {}
-        incidents = {str(each.kind): ongoing.get(each.kind, self.run.id) for each in state.alarms}
         event = Event(
             run_id=self.run.id,
             kind=self.kind,
             key=self.key,
             previous=self.head.run_id if self.head else self.ledger.root.id,
             time=now(),
-            state=replace(state, incidents=incidents),
+            state=self._with_incidents(state),
             measured=tuple(measured),
             restated=tuple(restated),
             outcome=outcome,
@@ -51,6 +48,21 @@ class Draft:
             self.ledger.files.upload(folder.name, folder)
         if self.ledger.commit(event):
             self.event = event
+
+    def _with_incidents(self, state: State) -> State:
+        """Carry open incidents on. One that outgrows its acknowledgement opens anew."""
+        before = self.head.state if self.head else State()
+        if state.baselines != before.baselines:
+            before, state = State(), replace(state, acknowledgements={})
+        incidents, acknowledgements = {}, {}
+        for alarm in state.alarms:
+            kind, has_outgrown = str(alarm.kind), alarm.kind in state.acknowledgements
+            if alarm.acknowledgement is not None:
+                acknowledgements[kind], has_outgrown = alarm.acknowledgement, False
+            incidents[kind] = (
+                self.run.id if has_outgrown else before.incidents.get(kind, self.run.id)
+            )
+        return replace(state, incidents=incidents, acknowledgements=acknowledgements)
 
 
 @contextmanager

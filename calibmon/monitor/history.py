@@ -14,6 +14,7 @@ from calibmon.reports.document import Document
 from calibmon.reports.wording import summarise
 from calibmon.results import BatchResult
 from calibmon.state.batch import Batch
+from calibmon.state.events import State
 
 _FIRST_COLUMNS = ["batch", "time", "version", "status", "verdict", "run_id"]
 
@@ -41,20 +42,25 @@ def history_table(monitor: OpenMonitor) -> pd.DataFrame:
 
 
 def result_of(
-    monitor: OpenMonitor, batch: Batch, documents: Mapping[int, Document] | None = None
+    monitor: OpenMonitor,
+    state: State,
+    batch: Batch,
+    documents: Mapping[int, Document] | None = None,
 ) -> BatchResult:
     """Return a batch's result as it stands now. `documents` has the reports just written."""
+    alarms = state.acknowledging(batch.alarms)
 
     def describe() -> Document:
         if documents and batch.position in documents:
             return documents[batch.position]
         baseline = monitor.baseline(batch.baseline)
         spec, run = baseline.output_spec.score_spec, monitor.ledger.root.sibling(batch.run_id)
-        document = summarise(batch.name, batch.outcome, spec, baseline.reference, batch.alarms)
+        document = summarise(batch.name, batch.outcome, spec, baseline.reference, alarms)
+        document = replace(document, notes=[*batch.distinct_remarks, *document.notes])
         return with_report_link(document, run)
 
-    result = BatchResult.of(batch.name, batch.run_id, batch.outcome, batch.alarms, describe)
-    return replace(result, status=batch.status)
+    result = BatchResult.of(batch.name, batch.run_id, batch.outcome, alarms, describe)
+    return replace(result, status=batch.status, remarks=batch.distinct_remarks)
 
 
 def reference_result(monitor: OpenMonitor, run_id: str) -> BatchResult:

@@ -228,7 +228,9 @@ def _result(
         "pending": state.pending_rows,
     }
     timeline, documents = monitor.timeline(state), changes.documents if changes else {}
-    results = [result_of(monitor, timeline.batch(each.batch.position), documents) for each in plan]
+    results = [
+        result_of(monitor, state, timeline.batch(each.batch.position), documents) for each in plan
+    ]
     batches = [LabelledBatch(**vars(replace(each, new=False)), labels=counts) for each in results]
     return LabelsResult(name, batches, counts, coverage_table(each.counts for each in plan))
 

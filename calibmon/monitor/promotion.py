@@ -31,6 +31,7 @@ _PROMOTED = "calibmon.promoted"
 _REPLACED = "calibmon.replaced"
 _ROLLED_BACK = "calibmon.rolled_back"
 _RESTORED = "calibmon.restored"
+_NOVELTY = ("novelty", "outside")
 
 
 def promote(monitor: OpenMonitor, version: str | None) -> AliasMove:
@@ -123,9 +124,12 @@ def _baseline_of(
     with monitor.files.fetched(FileRef(version.tags[registry.RUN_TAG], stored)) as held_out:
         digest, tables = Source.of(held_out).digest, read_tables(held_out)
         write_tables(
-            records.path, (t.select([c for c in t.column_names if c != "novelty"]) for t in tables)
+            records.path,
+            (t.select([c for c in t.column_names if c not in _NOVELTY]) for t in tables),
         )
     report, reference, rules, _ = measure_reference(records, Trust("trust"), settings)
+    # A correction leaves novelty as it was.
+    periods = rules.periods | {k: own for k, own in old.rules.periods.items() if k == "ood"}
     data_name = f"the held-out rows of version {number}"
     baseline = replace(
         old,
@@ -134,7 +138,7 @@ def _baseline_of(
         reference=reference,
         data_name=data_name,
         promotion=promotion,
-        rules=replace(rules, ood=old.rules.ood),  # A correction leaves novelty as it was.
+        rules=replace(rules, ood=old.rules.ood, periods=periods),
     )
     facts = provenance(data_name, digest, records.output_spec, records.device, model.ref, settings)
     return (

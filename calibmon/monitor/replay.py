@@ -8,8 +8,9 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from calibmon.alarms.detector import Kind
-from calibmon.alarms.rules import KINDS, Alarm, AlarmState
+from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.detector import KINDS, Kind
+from calibmon.alarms.incidents import AlarmState, after
 from calibmon.monitor.new_files import NewFiles
 from calibmon.monitor.timeline import Timeline
 from calibmon.state.batch import Batch, FileRef
@@ -41,7 +42,7 @@ def with_batches(state: State, changed: Sequence[Batch], new: NewFiles) -> tuple
     catalogue = replace(catalogue, timelines=timelines, last_position=last)
     added, removed = ([b for b in own if not b.withdrawn] for own in (changed, before.values()))
     waiting = sum(b.unlabelled_rows for b in added) - sum(b.unlabelled_rows for b in removed)
-    after = replace(
+    state = replace(
         state,
         catalogue=catalogue,
         alarms_by_baseline=alarms,
@@ -49,11 +50,11 @@ def with_batches(state: State, changed: Sequence[Batch], new: NewFiles) -> tuple
         pending_rows=state.pending_rows + waiting,
         recent=tuple(map(_recent, Timeline(new.stored, catalogue).latest(RECENT_BATCHES))),
     )
-    return after, restated
+    return state, restated
 
 
-def write_page(new: NewFiles, batches: Sequence[Batch], after: AlarmState) -> Page:
-    return _page(batches, _write_batches(new, batches), _write_checkpoint(new, batches, after))
+def write_page(new: NewFiles, batches: Sequence[Batch], state: AlarmState) -> Page:
+    return _page(batches, _write_batches(new, batches), _write_checkpoint(new, batches, state))
 
 
 class _Replay:
@@ -110,12 +111,15 @@ class _Replay:
         rules = self._new.stored.baseline(baseline_id).rules
         for index, batch in enumerate(batches[done:], done):
             alarms: tuple[Alarm, ...] = ()
+            remarks: dict[Kind, str] = {}
             if not batch.withdrawn:
-                evidence = {k: sums for k, sums in batch.evidence.items() if k in self._kinds}
-                state = rules.after(state, evidence, batch.name)
-                alarms = self._merged(state.alarms, batch.alarms)
-            if alarms != batch.alarms:
-                batches[index] = replace(batch, alarms=alarms)
+                evidence = {k: seen for k, seen in batch.evidence.items() if k in self._kinds}
+                step = after(rules, state, evidence, batch.name)
+                state, alarms = step.state, self._merged(step.state.alarms, batch.alarms)
+                said = {k: own for k, own in batch.remarks.items() if k not in self._kinds}
+                remarks = {k: own for k in KINDS if (own := (said | step.remarks).get(k))}
+            if (alarms, remarks) != (batch.alarms, batch.remarks):
+                batches[index] = replace(batch, alarms=alarms, remarks=remarks)
             if [each.kind for each in alarms] != [each.kind for each in batch.alarms]:
                 self.restated.append(batch.position)
         return state
@@ -134,15 +138,15 @@ class _Replay:
         histories |= {k: own for k, own in replayed.histories.items() if k in self._kinds}
         return AlarmState(histories, self._merged(replayed.alarms, old.alarms))
 
-    def _rewritten(self, old: Page | None, batches: list[Batch], after: AlarmState) -> Page:
+    def _rewritten(self, old: Page | None, batches: list[Batch], state: AlarmState) -> Page:
         """Write only the files that differ."""
         if old is None:
-            return write_page(self._new, batches, after)
+            return write_page(self._new, batches, state)
         file, checkpoint = old.batches, old.checkpoint
         if tuple(batches) != self._timeline.read(old):
             file = _write_batches(self._new, batches)
-        if after != self._checkpoint(old):
-            checkpoint = _write_checkpoint(self._new, batches, after)
+        if state != self._checkpoint(old):
+            checkpoint = _write_checkpoint(self._new, batches, state)
         return _page(batches, file, checkpoint)
 
     def _batches(self, at: int) -> list[Batch]:
@@ -159,8 +163,8 @@ def _write_batches(new: NewFiles, batches: Sequence[Batch]) -> FileRef:
     return new.add(new.shared(f"page-{batches[0].position}.json.gz"), PageOfBatches(tuple(batches)))
 
 
-def _write_checkpoint(new: NewFiles, batches: Sequence[Batch], after: AlarmState) -> FileRef:
-    return new.add(new.shared(f"checkpoint-{batches[0].position}.json.gz"), after)
+def _write_checkpoint(new: NewFiles, batches: Sequence[Batch], state: AlarmState) -> FileRef:
+    return new.add(new.shared(f"checkpoint-{batches[0].position}.json.gz"), state)
 
 
 def _page(batches: Sequence[Batch], file: FileRef, checkpoint: FileRef) -> Page:

@@ -2,12 +2,11 @@
 
 import statistics
 from dataclasses import replace
-from datetime import UTC, datetime
 from itertools import pairwise
 
 import pandas as pd
 
-from calibmon.clock import HOUR, MINUTE, now
+from calibmon.clock import HOUR, MINUTE, as_text, now
 from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.reports.artifacts import PAGE
 from calibmon.reports.document import Document
@@ -60,7 +59,7 @@ def status_document(ledger: Ledger, state: State) -> Document:
         )
     if state.recent:
         latest = state.recent[-1]
-        numbers.append(f"Last batch: {latest.name}, watched {_when(latest.watched)}")
+        numbers.append(f"Last batch: {latest.name}, watched {as_text(latest.watched)}")
         rows = [
             {"batch": each.name, "status": each.status, "verdict": each.verdict} | each.metrics
             for each in reversed(state.recent)
@@ -86,7 +85,3 @@ def _overdue(state: State, limit_hours: float | None) -> str | None:
         f"A batch is overdue: the last came {waited / HOUR:.3g} hours ago, and the limit is "
         f"{limit / HOUR:.3g}. Check the job that delivers or watches them."
     )
-
-
-def _when(milliseconds: int) -> str:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC).strftime("%Y-%m-%d %H:%M UTC")

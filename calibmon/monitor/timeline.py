@@ -48,6 +48,13 @@ class Timeline:
             found = sorted(found, key=lambda batch: batch.sort_key)[-count:]
         return found
 
+    def before(self, batch: Batch) -> Iterator[Batch]:
+        """Give the batches of its baseline that count, from the one before it backwards."""
+        for page in reversed(self._catalogue.timelines.get(batch.baseline, ())):
+            if page.first < batch.sort_key:
+                earlier = (own for own in self.read(page)[::-1] if own.sort_key < batch.sort_key)
+                yield from (own for own in earlier if not own.withdrawn)
+
     @property
     def last_order(self) -> int:
         return max((page.last[0] for page in self._pages), default=_BEFORE_ALL_TIMES)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from calibmon.alarms.rules import AlarmState
+from calibmon.alarms.incidents import AlarmState
 from calibmon.monitor.new_files import NewFiles, new_files
 from calibmon.monitor.replay import PAGE_BATCHES, write_page
 from calibmon.monitor.row_index import REFERENCE, digest_entry, row_entries, with_entries

@@ -20,7 +20,7 @@ def notify(url: str, ledger: Ledger, event: Event) -> None:
     """Post each open alarm once. The next command retries a failure, while the alarm lasts."""
     for alarm in event.state.alarms:
         opener = ledger.root.sibling(event.state.incidents[alarm.kind])
-        if opener.is_deleted():
+        if alarm.acknowledged or opener.is_deleted():
             continue
         (params, tags), key = opener.params_and_tags(), f"calibmon.webhook.{alarm.kind}"
         attempts = sum(name.startswith(key) for name in params)

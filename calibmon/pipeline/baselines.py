@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from calibmon.alarms.rules import AlarmRules
 from calibmon.clock import now
@@ -15,19 +16,23 @@ from calibmon.inputs.sources import Source
 from calibmon.novelty.fitting import LEAST_ROWS, fit_profile
 from calibmon.pipeline.measuring import details_of, terms_now
 from calibmon.pipeline.provenance import with_measurement
+from calibmon.pipeline.reference_periods import measure_periods
 from calibmon.pipeline.scoring import ScoredRows, score
 from calibmon.pipeline.trusting import Trust, trust_in
 from calibmon.reports.wording import BatchReport
 from calibmon.scoring.model_pass import numeric_names
 from calibmon.scoring.records import Records, read_tables, with_column, write_tables
 from calibmon.scoring.scorer import Scorer
-from calibmon.serving.novelty import Profile
+from calibmon.serving.novelty import FLAG_LEVEL, Profile
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
 from calibmon.stats.accuracy import AccuracyModel
 from calibmon.stats.grouping import MISSING_GROUP, WHOLE, Group
 from calibmon.stats.measure import Summaries, measure
-from calibmon.stats.report import Options, ReferenceStats, Report
+from calibmon.stats.options import Options
+from calibmon.stats.report import ReferenceStats, Report
+
+_LEAST_DAYS = 10
 
 
 def build_baseline(
@@ -69,16 +74,19 @@ def measure_reference(
 ) -> tuple[Report, ReferenceStats, AlarmRules, list[Group]]:
     """Return the reference's report, its side of every comparison, and its slices' groups."""
     records = replace(records, labels_until=trust.labels_until)
-    summaries = Summaries.of(records, settings.bins, trust.rule)
+    summaries = Summaries.of(records, Options.of(settings), trust.rule)
     report = measure(records, Options.of(settings), summaries=summaries)
     by_group, spec = summaries.by_group, records.score_spec
     # Batches must not be held against labels that are in doubt.
     if report.diagnosis is not None and report.diagnosis.is_waiting:
         by_group = {group: replace(own, outcomes=None) for group, own in by_group.items()}
     accuracy = AccuracyModel.of(by_group[WHOLE], spec.positive)
-    rules = AlarmRules.of(by_group, spec, settings.false_alarm_rate)
+    rules = AlarmRules.of(replace(summaries, by_group=by_group), spec, settings.false_alarm_rate)
+    periods, errors = measure_periods(records, summaries, rules, accuracy)
+    shares = tuple(report.class_shares.tolist())
+    stats = ReferenceStats(report.confidence, report.metrics, accuracy, shares, errors)
     groups = sorted(group for group in by_group if group != WHOLE and group[1] != MISSING_GROUP)
-    return report, ReferenceStats(report.confidence, report.metrics, accuracy), rules, groups
+    return report, stats, replace(rules, periods=periods), groups
 
 
 def baseline_for_one_call(
@@ -101,15 +109,23 @@ def _fit_profile(rows: ScoredRows, numeric: list[Any], seed: int) -> Profile | N
     elif records.clustered_by_id:
         clusters = text_keys(facts["id"].fillna(facts["row"].astype(str) + " has no id"))
     logits = records.output_spec.correction.uncorrected_logits(views.scores)
-    if (fitted := fit_profile(views.view, logits, numeric, clusters, seed)) is None:
+    fitted = None
+    if clusters is None and "time" in facts:
+        # A new day is stranger than more rows of a known one, so whole days are held out.
+        days = facts["time"].to_numpy().astype("datetime64[D]")
+        if len(np.unique(days)) >= _LEAST_DAYS:
+            fitted = fit_profile(views.view, logits, numeric, days, seed)
+    if (fitted := fitted or fit_profile(views.view, logits, numeric, clusters, seed)) is None:
         return None
-    by_row, draft = pd.Series(fitted[1], index=facts["row"]), records.path.with_suffix(".draft")
-    write_tables(
-        draft,
-        (
-            with_column(table, "novelty", by_row.reindex(np.asarray(table["row"])).to_numpy())
-            for table in read_tables(records.path)
-        ),
-    )
+    profile, p_values = fitted
+    by_row, draft = pd.Series(p_values, index=facts["row"]), records.path.with_suffix(".draft")
+    outside = by_row.index[profile.marginals.is_outside(views.view.numbers)]
+
+    def with_novelty(table: pa.Table) -> pa.Table:
+        numbers = np.asarray(table["row"])
+        table = with_column(table, "novelty", novelty := by_row.reindex(numbers).to_numpy())
+        return with_column(table, "outside", np.isin(numbers, outside) & (novelty <= FLAG_LEVEL))
+
+    write_tables(draft, map(with_novelty, read_tables(records.path)))
     draft.replace(records.path)
-    return fitted[0]
+    return profile

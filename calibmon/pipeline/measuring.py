@@ -1,13 +1,15 @@
 """Scored rows -> what is found in them, by the labels that can be trusted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from calibmon.alarms.rules import Alarm, AlarmState, Evidence
+from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.evidence import Evidence
+from calibmon.alarms.incidents import UNKNOWN_VARIATION, AlarmState, after
 from calibmon.clock import now
 from calibmon.pipeline.provenance import provenance_of, with_measurement
 from calibmon.pipeline.scoring import ScoredRows, StoredRows
@@ -18,12 +20,14 @@ from calibmon.scoring.row_times import RowTimes
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
 from calibmon.state.batch import BatchDetails, LabelTerms
+from calibmon.stats.accuracy_record import AccuracyRecord
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.grouping import WHOLE, summarise_groups
 from calibmon.stats.like_rows import LikeRows
 from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.metrics import Metrics
-from calibmon.stats.report import Options, Report
+from calibmon.stats.options import Options
+from calibmon.stats.report import Report
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,27 @@ def measure_rows(
     watched: int,
     baseline: Baseline | None = None,
     fetch_reference: Callable[[], Path] | None = None,
+    estimate_errors: Sequence[float] = (),
 ) -> Measured:
-    """Measure rows, against a baseline if there is one. `watched` dates rows that have no time."""
+    """Measure rows, against a baseline if there is one.
+
+    `watched` dates rows that have no time. `estimate_errors` are those of the estimated accuracy
+    in the labelled batches before, the latest first.
+    """
     trust = trust_in(rows.times, terms, watched)
     if trust.labels_until is not None:
         rows = rows.read_as(replace(rows.records, labels_until=trust.labels_until))
-    summaries = Summaries.of(rows.source, options.bins, trust.rule, rows.summaries)
-    report = measure(rows.source, options, baseline.reference if baseline else None, summaries)
+    summaries = Summaries.of(rows.source, options, trust.rule, rows.summaries)
+    reference = baseline.reference if baseline else None
+    span = rows.times.span if rows.times else None
+    record = AccuracyRecord.of(
+        reference.estimate_errors if reference else (), span, estimate_errors
+    )
+    report = measure(rows.source, options, reference, summaries, record)
     if baseline and fetch_reference and terms.selective and summaries.gaps:
         like = LikeRows.of(Records(fetch_reference(), baseline.output_spec), summaries.gaps[WHOLE])
         summaries = replace(
-            summaries, like_reference=like.total(partial(summarise_groups, options.bins))
+            summaries, like_reference=like.total(partial(summarise_groups, options))
         )
         _add_like_metrics(report, summaries)
     if "ood_share" not in report.estimates:
@@ -75,7 +89,7 @@ def measure_rows(
         report.undefined.update(
             dict.fromkeys(needing, FEW_REFERENCE_ROWS if baseline else NO_REFERENCE)
         )
-    evidence = baseline.rules.evidence(summaries) if baseline else {}
+    evidence = baseline.rules.evidence(summaries, span) if baseline else {}
     return Measured(report, summaries, evidence, trust, rows.times, rows.records.clustered_by_id)
 
 
@@ -113,8 +127,13 @@ def measure_alone(
     details, terms = details_of(rows, model, baseline, settings), terms_now(settings)
     fetch = against.fetch_records if against else None
     measured = measure_rows(rows.stored, details.options, terms, now(), baseline, fetch)
-    alarms = baseline.rules.after(AlarmState(), measured.evidence, name).alarms if baseline else ()
-    return measured.batch_report(name, details, baseline), alarms
+    batch = measured.batch_report(name, details, baseline)
+    if baseline is None:
+        return batch, ()
+    step = after(baseline.rules, AlarmState(), measured.evidence, name)
+    # Nothing follows a batch that stands alone, so what later ones would teach is beside the point.
+    remarks = tuple(each for each in step.remarks.values() if each != UNKNOWN_VARIATION)
+    return replace(batch, remarks=remarks), step.state.alarms
 
 
 def terms_now(settings: Settings) -> LabelTerms:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from calibmon.alarms.rules import Alarm
+from calibmon.alarms.alarm import Alarm
 from calibmon.reports.artifacts import PAGE, batch_files
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.wording import BatchReport, describe
@@ -67,7 +67,7 @@ def batch_publication(
 def evidently_files(
     sample: Sample, against: LoadedBaseline | None, alarms: tuple[Alarm, ...], settings: Settings
 ) -> FileContents:
-    drifted = any(alarm.kind != "calibration" for alarm in alarms)
+    drifted = any(alarm.kind not in ("calibration", "performance") for alarm in alarms)
     is_wanted = settings.evidently == "always" or (settings.evidently == "auto" and drifted)
     if against is None or not is_wanted:
         return {}

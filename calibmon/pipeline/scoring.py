@@ -25,6 +25,7 @@ from calibmon.state.baseline import Baseline, LoadedBaseline
 from calibmon.state.batch import FileRef
 from calibmon.stats.arrays import Array, device_for_sums
 from calibmon.stats.grouping import Group
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import RowSource
 from calibmon.stats.summary import Summary
 from calibmon.store.models import LoadedModel
@@ -114,7 +115,8 @@ def score(
     schema = input_schema_for(scorer, against.baseline if against else None)
     job = Job(settings.seed, builds_profile=builds_profile)
     if against is not None:
-        job = Job(settings.seed, against.baseline.output_spec, against.profile, bins=settings.bins)
+        spec, options = against.baseline.output_spec, Options.of(settings)
+        job = Job(settings.seed, spec, against.profile, options=options)
     elif like is not None and schema.columns is None:
         model_of = BatchReader(like.open((), settings), schema, settings, optional=optional)
         schema = replace(schema, columns=model_of.columns)
@@ -124,8 +126,8 @@ def score(
     chunks: Iterable[Chunk] = keyed or _with_progress(reader)
     held = HeldRows(device_for_sums(scorer.device))
     output = run_model(reader, chunks, scorer, job, path, held)
-    spec, where = job.output_spec, table.locate("{}")
-    if spec is None:
+    where = table.locate("{}")
+    if against is None:
         assert output.score_stats is not None
         seen = replace(output.score_stats, labels=output.score_stats.labels | other_labels)
         spec = settle_output_spec(scorer, output.first, seen, settings)

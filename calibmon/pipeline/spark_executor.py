@@ -27,6 +27,7 @@ from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline
 from calibmon.stats.arrays import device_for_sums
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import add
 from calibmon.store import models
 from calibmon.store.failures import failures_explained
@@ -142,7 +143,7 @@ def _score(
     if (chunk := next(rest, None)) is None:
         return None
     job, part = (
-        Job(settings.seed + partition, spec, assignment.profile, bins=settings.bins),
+        Job(settings.seed + partition, spec, assignment.profile, options=Options.of(settings)),
         f"{partition:06d}.parquet",
     )
     with scratch() as folder:

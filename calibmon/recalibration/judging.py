@@ -17,8 +17,9 @@ from calibmon.stats.corrected import corrected
 from calibmon.stats.estimate import LEVEL, Estimate, critical_value
 from calibmon.stats.logistic import BACKWARDS
 from calibmon.stats.measure import measure
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions
-from calibmon.stats.report import Options, Report
+from calibmon.stats.report import Report
 from calibmon.stats.rows import describe_rows, log_losses
 from calibmon.stats.totals import Totals
 

@@ -5,23 +5,35 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from calibmon.alarms.rules import Alarm
+from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.incidents import ODD_BATCH, ORDINARY
+from calibmon.clock import as_text
 from calibmon.reports.document import Advice, Document, cell_text
 from calibmon.state.batch import Outcome
 from calibmon.stats.accuracy import FEW_LABELS
+from calibmon.stats.at_threshold import NO_COSTS, NO_THRESHOLD
 from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
 from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.report import ReferenceStats, Report
 
 NO_REFERENCE = "there is no reference"
 FEW_REFERENCE_ROWS = "the reference has too few rows"
-_PLAIN_FROM_THE_REST = {NO_REFERENCE, FEW_REFERENCE_ROWS, FEW_LABELS, NO_LABELS, NONE_FLAGGED}
+_PLAIN_FROM_THE_REST = {
+    NO_REFERENCE,
+    FEW_REFERENCE_ROWS,
+    FEW_LABELS,
+    NO_LABELS,
+    NONE_FLAGGED,
+    NO_COSTS,
+    NO_THRESHOLD,
+}
 _UNLABELLED = "Calibration is measured once there are labels."
 # Under `selective_labels`, these metrics get a twin from the reference's like rows.
 LIKE_ROWS = {name: f"reference_{name}" for name in ("auroc", "accuracy", "ece")}
 _DEPEND_ON_COVERAGE = {
     *("auroc", "accuracy", "brier", "log_loss", "observed_rate", "mean_predicted", "mce"),
     *("ece", "ece_top_label", "ece_classwise", "ece_equal_mass", "ece_smooth", "overconfidence"),
+    *("average_precision", "top_5_accuracy", "precision", "recall", "cost", "net_benefit"),
 }
 
 
@@ -33,6 +45,7 @@ class BatchReport:
     reference: ReferenceStats | None = None
     ood_rows: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
+    remarks: tuple[str, ...] = ()  # of the alarms, short of one
 
 
 def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") -> str:
@@ -51,7 +64,14 @@ def outcome_of(report: Report) -> Outcome:
 
 
 def alarm_advice(alarms: tuple[Alarm, ...]) -> list[Advice]:
-    return [Advice(alarm.finding, f"Next: {alarm.next}") for alarm in alarms]
+    return [Advice(alarm.finding + _acknowledged(alarm), f"Next: {alarm.next}") for alarm in alarms]
+
+
+def _acknowledged(alarm: Alarm) -> str:
+    if (given := alarm.acknowledgement) is None:
+        return ""
+    why = f": {given.note}" if given.note else "."
+    return f" Acknowledged by {given.by} at {as_text(given.time)}{why}"
 
 
 def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
@@ -59,14 +79,21 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     document = summarise(batch.name, outcome_of(report), report.score_spec, batch.reference, alarms)
     *opening, verdict = document.verdict
     # An alarm's advice rests on more batches than the verdict's.
-    if report.diagnosis and report.diagnosis.method and "calibration" not in kinds:
+    # And a correction for one batch's luck would harm the next.
+    is_passing = any(each == ORDINARY or each.startswith(ODD_BATCH) for each in batch.remarks)
+    if (
+        report.diagnosis
+        and report.diagnosis.method
+        and "calibration" not in kinds
+        and not is_passing
+    ):
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)
     return replace(
         document,
         verdict=[*opening, verdict],
         tables=_tables(batch, shows_ood_rows="ood" in kinds),
-        notes=batch.notes + document.notes,
+        notes=[*batch.remarks, *batch.notes, *document.notes],
         details=_details(batch),
     )
 
@@ -127,6 +154,13 @@ def _numbers(
                 f"{figure('log_loss')}"
             ),
         ]
+        if "net_benefit" in metrics:
+            lines.append(
+                "At the threshold: "
+                + "; ".join(
+                    f"{n} {figure(n, '.1%')}{then(n, '.1%')}" for n in ("precision", "recall")
+                )
+            )
         if like := [name for name in ("accuracy", "auroc") if LIKE_ROWS[name] in metrics]:
             figures = {"accuracy": "accuracy {:.1%}", "auroc": "AUROC {:.3f}"}
             shown = "; ".join(figures[name].format(known[name]) for name in like)
@@ -135,6 +169,18 @@ def _numbers(
         lines.append(
             f"Estimated accuracy {figure('estimated_accuracy', '.1%')}{then('accuracy', '.1%')}"
         )
+        if "estimated_accuracy_miss" in metrics:
+            lines.append(
+                f"Checked on {metrics['estimated_accuracy_checks']} labelled periods and batches, "
+                f"it typically missed by {100 * metrics['estimated_accuracy_miss']:.1f} points"
+            )
+    scores = {"mean_score": ("Mean score", ".3f"), "alert_rate": ("Alert rate", ".1%")}
+    if told := [
+        f"{word} {metrics[n]:{spec}}{then(n, spec)}"
+        for n, (word, spec) in scores.items()
+        if n in metrics
+    ]:
+        lines.append("; ".join(told).capitalize())
     confidence = f"Mean confidence {metrics['mean_confidence']:.3f}{then('mean_confidence')}"
     if "confidence_drift_p_value" in metrics:
         p_value = metrics["confidence_drift_p_value"]
@@ -175,6 +221,16 @@ def _ood_rows(batch: BatchReport) -> pd.DataFrame | None:
     return batch.ood_rows[[name, "predicted", "confidence", "why"]].astype({name: str})
 
 
+def _class_shares(batch: BatchReport) -> pd.DataFrame:
+    """List the share of rows that each class gets, with the largest change or share first."""
+    shares = batch.report.class_shares
+    table = pd.DataFrame({"class": shares.index.astype(str), "share": shares.to_numpy()})
+    if batch.reference is None or not batch.reference.class_shares:
+        return table.sort_values("share", ascending=False, kind="stable")
+    table["reference"] = batch.reference.class_shares
+    return table.iloc[(-(table["share"] - table["reference"]).abs()).argsort(kind="stable")]
+
+
 def _tables(batch: BatchReport, shows_ood_rows: bool) -> dict[str, pd.DataFrame]:
     ood_rows = _ood_rows(batch) if shows_ood_rows else None
     tables = {
@@ -202,6 +258,7 @@ def _details(batch: BatchReport) -> dict[str, pd.DataFrame]:
     )
     tables = {
         "Strange rows, worst first": _ood_rows(batch),
+        "Predicted classes": _class_shares(batch),
         "Each class against the rest, worst first": classes,
         "All metrics, with 95% intervals": every_metric,
         "How it was measured": provenance_table(batch.provenance),

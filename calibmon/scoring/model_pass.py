@@ -38,6 +38,7 @@ from calibmon.serving.novelty import Profile
 from calibmon.serving.views import View, view_of
 from calibmon.stats.arrays import Array, device_for_sums, on_host, to_array
 from calibmon.stats.grouping import Group
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import add
 from calibmon.stats.summary import Summary
 from calibmon.stats.validation import as_score_matrix, check_scores
@@ -77,7 +78,7 @@ class Job:
     output_spec: OutputSpec | None = None
     profile: Profile | None = None
     builds_profile: bool = False
-    bins: int | None = None  # with an `output_spec`, asks for summaries as the rows are scored
+    options: Options | None = None  # with an `output_spec`, asks for summaries while scoring
 
 
 def numeric_names(columns: Iterable[Column]) -> list[Any]:
@@ -149,8 +150,8 @@ class _Steps:
         self._summariser: Summariser | None = None
         if job.output_spec is not None and job.profile is not None and not job.builds_profile:
             self._ood_rows = OodRows(job.profile, job.output_spec, self._device)
-        if job.output_spec is not None and job.bins is not None:
-            self._summariser = Summariser(job.output_spec.correction, job.bins, held)
+        if job.output_spec is not None and job.options is not None:
+            self._summariser = Summariser(job.output_spec.correction, job.options, held)
 
     def stage(self, batch: Chunk) -> tuple[Chunk, torch.Tensor | None]:
         return batch, self._scorer.stage(batch)
@@ -209,6 +210,7 @@ class _Steps:
         if view is not None and self._ood_rows is not None and examined.novelty_scores:
             novelty = self._ood_rows.p_values(examined.novelty_scores, view, batch, scored.scores)
             table = table.append_column("novelty", pa.array(novelty))
+            table = table.append_column("outside", pa.array(self._ood_rows.outside(view, novelty)))
         if (output_spec := self._job.output_spec) is not None:
             # A bad label fails here, at once.
             on_cpu = uncorrected_predictions(table, output_spec, torch.device("cpu"), self._where)

@@ -66,6 +66,13 @@ class OodRows:
             self._keep(table, view.take(rows).converted(on_host), scores[rows])
         return p_values
 
+    def outside(self, view: View, p_values: Array) -> Array:
+        """Tell which rows are flagged, and also out of the reference's range in several inputs."""
+        is_outside = p_values <= FLAG_LEVEL
+        numbers = self._moved(view.take(np.flatnonzero(is_outside)).numbers)
+        is_outside[is_outside] = on_host(self._on_device.marginals.is_outside(numbers))
+        return is_outside
+
     def table(self) -> pd.DataFrame | None:
         """List the strangest of the flagged rows, each with the reason for it."""
         if self._kept is None:

@@ -141,6 +141,7 @@ def uncorrected_predictions(
         optional("cluster"),
         {name.removeprefix(SLICE_PREFIX): as_groups(table[name].to_pandas()) for name in sliced},
         optional("novelty"),
+        optional("outside"),
     )
 
 
@@ -179,10 +180,13 @@ class Records:
         return next(chunks), next(chunks, None) is None
 
     def _chunks(self) -> Iterator[Predictions]:
-        for table in read_tables(self.path):
-            if self.clustered_by_id:
-                table = with_ids_as_clusters(table)
-            if self.labels_until is not None:
-                table = without_labels(table, minutes_in(table) > self.labels_until)
-            predictions = uncorrected_predictions(table, self.output_spec, self.device, self.where)
-            yield corrected(predictions, self.output_spec.correction)
+        return map(self.predictions_in, read_tables(self.path))
+
+    def predictions_in(self, table: pa.Table) -> Predictions:
+        """Read some of the records as the model serves them, with the labels that count."""
+        if self.clustered_by_id:
+            table = with_ids_as_clusters(table)
+        if self.labels_until is not None:
+            table = without_labels(table, minutes_in(table) > self.labels_until)
+        predictions = uncorrected_predictions(table, self.output_spec, self.device, self.where)
+        return corrected(predictions, self.output_spec.correction)

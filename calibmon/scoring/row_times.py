@@ -7,10 +7,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from calibmon.clock import DAY, HOUR, MINUTE
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import column_names, labels_in, minutes_in, read_tables
+from calibmon.stats.arrays import Array
 from calibmon.stats.classes import UNLABELLED
 from calibmon.stats.predictions import add_up
+
+
+def span_of(minutes: Array) -> int:
+    """Return how long a time some rows cover. A bare date stands for its whole day."""
+    step = next(unit for unit in (DAY, HOUR, MINUTE) if not (minutes % unit).any())
+    return int(np.ptp(minutes)) + step
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,10 @@ class RowTimes:
     def median(self) -> int:
         cumulative = self.counts["rows"].cumsum().to_numpy()
         return int(self.counts.index[np.searchsorted(cumulative, cumulative[-1] / 2)])
+
+    @property
+    def span(self) -> int:
+        return span_of(self.counts.index.to_numpy())
 
     def first_gap_after(self, time: int | None) -> int | None:
         """Return the earliest time after `time`, or at all, at which a row lacks a label."""

@@ -88,13 +88,14 @@ class ViewSample:
 
     view: View
     scores: Array
-    facts: pd.DataFrame  # each row's number, and any cluster and id
+    facts: pd.DataFrame  # each row's number, and any cluster, id and time
     keys: Array
 
     @classmethod
     def of(cls, view: View, batch: Chunk, scores: Array, keys: Array) -> "ViewSample":
         """Only the rows that stay are brought to the host."""
-        sample = cls(view, scores, batch.facts.filter(["row", "cluster", "id"]), keys)._trimmed()
+        facts = batch.facts.filter(["row", "cluster", "id", "time"])
+        sample = cls(view, scores, facts, keys)._trimmed()
         return replace(sample, view=sample.view.converted(on_host))
 
     def __add__(self, other: "ViewSample") -> "ViewSample":

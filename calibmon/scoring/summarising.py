@@ -8,6 +8,7 @@ from calibmon.serving.correction import Correction
 from calibmon.stats.arrays import free_bytes
 from calibmon.stats.corrected import corrected
 from calibmon.stats.grouping import Group, summarise_groups
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions, ScoreSpec, Sum, add, add_up, concatenate
 from calibmon.stats.summary import Summary
 
@@ -51,8 +52,8 @@ class HeldRows:
 class Summariser:
     """It takes uncorrected predictions, and summarises them as the model serves them."""
 
-    def __init__(self, correction: Correction, bins: int, held: HeldRows | None) -> None:
-        self._correction, self._bins, self._held = correction, bins, held
+    def __init__(self, correction: Correction, options: Options, held: HeldRows | None) -> None:
+        self._correction, self._options, self._held = correction, options, held
         self._waiting: list[Predictions] = []
         self._summaries: dict[Group, Summary] = {}
 
@@ -69,7 +70,7 @@ class Summariser:
         if not self._waiting:
             return
         predictions = corrected(concatenate(self._waiting), self._correction)
-        self._summaries = add(self._summaries, summarise_groups(self._bins, predictions))
+        self._summaries = add(self._summaries, summarise_groups(self._options, predictions))
         if self._held is not None:
             self._held.add(predictions)
         # The parts go only now that the device has read them: another stream owns their memory.

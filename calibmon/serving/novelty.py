@@ -34,6 +34,8 @@ WEIGHTS = {
     "hidden distance": 0.4,
     "confidence": 0.15,
 }
+OUTSIDE_INPUTS = 3
+_OUTSIDE_SPREADS = 0.25
 _FARTHEST = 1e6
 _BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache
 _DEVICE_BLOCK_ROWS = 2**14
@@ -110,6 +112,10 @@ class Marginals:
         library = library_of(numbers)
         excess = library.maximum(numbers - self.highest, self.lowest - numbers) / self.spread
         return library.fmax(excess - 1e-6, library.zeros_like(self.spread)).clip(max=_FARTHEST)
+
+    def is_outside(self, numbers: Array) -> Array:
+        """Tell which rows are well out of range in several inputs, as an odd day's hardly are."""
+        return (self.beyond_range(numbers) > _OUTSIDE_SPREADS).sum(1) >= OUTSIDE_INPUTS
 
     def missing(self, numbers: Array) -> Array:
         return library_of(numbers).isnan(numbers) * self.missing_surprise

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from calibmon.alarms.rules import Alarm, Evidence
+from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.detector import Kind
+from calibmon.alarms.evidence import Evidence
 from calibmon.clock import DAY
 from calibmon.settings import Settings
-from calibmon.stats.report import Options
+from calibmon.stats.options import Options
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Batch:
     first_gap: int | None = None  # the time of the earliest row that lacks a label
     unsettled_since: int | None = None  # and of the earliest that is still expected to get one
     alarms: tuple[Alarm, ...] = ()  # those open after it, in the order of the data
+    remarks: dict[Kind, str] = field(default_factory=dict)  # what each kind says short of an alarm
     withdrawn: bool = False
 
     @property
@@ -92,6 +95,10 @@ class Batch:
     @property
     def status(self) -> str:
         return "withdrawn" if self.withdrawn else "alarm" if self.alarms else "ok"
+
+    @property
+    def distinct_remarks(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.remarks.values()))
 
     @property
     def is_partly_labelled(self) -> bool:

@@ -1,13 +1,21 @@
 """An event in a monitor's history, and the state that it leaves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from calibmon.alarms.rules import Alarm
+from calibmon.alarms.alarm import Acknowledgement, Alarm
 from calibmon.state.batch import Batch, FileRef, Outcome
 
 EventKind = Literal[
-    "reference", "batch", "update", "labels", "withdrawal", "promotion", "rollback", "upgrade"
+    "reference",
+    "batch",
+    "update",
+    "labels",
+    "withdrawal",
+    "promotion",
+    "rollback",
+    "upgrade",
+    "acknowledgement",
 ]
 
 
@@ -67,6 +75,7 @@ class State:
     baselines: tuple[str, ...] = ()  # run ids: the reference, then each promotion in force
     alarms_by_baseline: dict[str, tuple[Alarm, ...]] = field(default_factory=dict)
     incidents: dict[str, str] = field(default_factory=dict)  # kind -> the event that opened it
+    acknowledgements: dict[str, Acknowledgement] = field(default_factory=dict)  # by kind
     batches: int = 0
     pending_rows: int = 0
     recent: tuple[RecentBatch, ...] = ()
@@ -92,7 +101,16 @@ class State:
 
     @property
     def alarms(self) -> tuple[Alarm, ...]:
-        return self.alarms_by_baseline.get(self.baseline_id, ()) if self.baselines else ()
+        own = self.alarms_by_baseline.get(self.baseline_id, ()) if self.baselines else ()
+        return self.acknowledging(own)
+
+    def acknowledging(self, alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
+        """Mark those of the alarms that an acknowledgement of an open incident covers."""
+        given = ((alarm, self.acknowledgements.get(alarm.kind)) for alarm in alarms)
+        return tuple(
+            replace(alarm, acknowledgement=own) if own and own.covers(alarm) else alarm
+            for alarm, own in given
+        )
 
     @property
     def status(self) -> Literal["ok", "alarm"]:

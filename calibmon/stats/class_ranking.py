@@ -1,6 +1,7 @@
-"""The AUROC of each class against the rest is worked out here, for all classes at once."""
+"""Each class's AUROC and average precision against the rest, for all classes at once."""
 
 from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,42 +14,68 @@ from calibmon.stats.estimate import Estimate
 from calibmon.stats.histogram import Histogram, KeptRows
 from calibmon.stats.logistic import ONE_OUTCOME
 from calibmon.stats.predictions import Predictions, RowSource, add_up
-from calibmon.stats.ranking import area_under, auroc_estimate, placements, wins_within
+from calibmon.stats.ranking import (
+    area_estimate,
+    area_under,
+    average_precision,
+    placements,
+    precision_influences,
+    tied_within,
+    wins_within,
+)
 from calibmon.stats.rows import class_forecasts, describe_rows
 from calibmon.stats.totals import Totals
 
+MACRO_AREAS = ("auroc", "average_precision")
+_SIDES: tuple[Literal["left"], Literal["right"]] = ("left", "right")
+
 
 class ClassRanking:
-    """`areas` has each class's AUROC, and NaN for a class with one outcome."""
+    """`areas` has each class's AUROC and `precisions` its average precision; NaN if undefined."""
 
     def __init__(self, histogram: Histogram) -> None:
         self._histogram = histogram
-        self.areas = _exact_areas(histogram.kept) if histogram.kept else self._areas_by_cell()
+        self.areas, self.precisions = (
+            _exact_areas(histogram.kept) if histogram.kept else self._areas_by_cell()
+        )
 
-    def macro_auroc(self, source: RowSource | None) -> Estimate:
+    def macro_areas(self, source: RowSource | None) -> dict[str, Estimate]:
         """Average over the classes that occur.
 
-        One row counts in every class's area, so the interval needs a second pass over `source`.
+        One row counts in every class's area, so the intervals need a second pass over `source`.
         """
         defined = np.isfinite(self.areas)
         if not defined.any():
             raise Undefined(ONE_OUTCOME)
-        area = float(self.areas[defined].mean())
+        means = (float(each[defined].mean()) for each in (self.areas, self.precisions))
+        areas = dict(zip(MACRO_AREAS, means, strict=True))
         if source is None:
-            return Estimate(area)
+            return {name: Estimate(area) for name, area in areas.items()}
         weights = [self._spread(each)[defined] for each in self._histogram.sums[0].T]
         scale = (weights[0][0].sum() + weights[1][0].sum()) / defined.sum()
-        influence = np.zeros((2, len(defined), SLOTS))
-        for outcome, placed in enumerate(placements(*weights)):
-            influence[outcome, defined, self._layout[0]] = placed * scale
+        # As the two parts of a complex number, both influences cost one look-up.
+        influence = np.zeros((2, len(defined), SLOTS), complex)
+        for part, of_area in ((influence.real, placements), (influence.imag, precision_influences)):
+            for outcome, values in enumerate(of_area(*weights)):
+                part[outcome, defined, self._layout[0]] = values * scale
         totals = source.total(partial(_influence_totals, influence))
-        return auroc_estimate(area, totals.error("auroc"), totals.critical)
+        return {
+            name: area_estimate(area, totals.error(name), totals.critical)
+            for name, area in areas.items()
+        }
 
-    def _areas_by_cell(self) -> Array:
-        by_outcome, sum_x, sum_xx = self._histogram.sums[:3]
-        wins, shared = np.zeros(len(by_outcome)), np.flatnonzero(by_outcome[:, 1])
-        wins[shared] = wins_within(by_outcome[shared], sum_x[shared], sum_xx[shared])
-        return area_under(*map(self._spread, (by_outcome[:, 0], by_outcome[:, 1], wins)))
+    def _areas_by_cell(self) -> tuple[Array, Array]:
+        by_outcome, sum_x, sum_xx, _, squared = self._histogram.sums
+        shared = np.flatnonzero(by_outcome[:, 1])
+        moments = by_outcome[shared], sum_x[shared], sum_xx[shared]
+        wins, tied = np.zeros((2, len(by_outcome)))
+        wins[shared] = wins_within(*moments)
+        tied[shared] = tied_within(*moments, squared.sum() / by_outcome.sum())
+        negatives, positives = map(self._spread, by_outcome.T)
+        return (
+            area_under(negatives, positives, self._spread(wins)),
+            average_precision(negatives, positives, self._spread(tied)),
+        )
 
     @cached_property
     def _layout(self) -> tuple[slice, Array]:
@@ -65,28 +92,35 @@ class ClassRanking:
         return dense
 
 
-def _exact_areas(kept: tuple[KeptRows, ...]) -> Array:
+def _exact_areas(kept: tuple[KeptRows, ...]) -> tuple[Array, Array]:
     ranks = np.concatenate([piece.rank.T for piece in kept], axis=1)
     happened = np.concatenate([piece.happened.T for piece in kept], axis=1)
     weights = np.concatenate([piece.weights for piece in kept])
     differing = weights if np.ptp(weights) else None
-    return np.array([_exact_area(*each, differing) for each in zip(ranks, happened, strict=True)])
+    found = np.array([_exact_area(*each, differing) for each in zip(ranks, happened, strict=True)])
+    return found[:, 0], found[:, 1]
 
 
-def _exact_area(ranks: Array, happened: Array, weights: Array | None) -> float:
+def _exact_area(ranks: Array, happened: Array, weights: Array | None) -> tuple[float, float]:
     """Look the positives up among all rows. Equal weights need no sort that carries them along."""
     rows = np.flatnonzero(happened)
     if not 0 < len(rows) < len(ranks):
-        return np.nan
+        return np.nan, np.nan
+    rows = rows[np.argsort(ranks[rows])]
+    own = ranks[rows]
     if weights is None:
-        own, rising = np.sort(ranks[rows]), np.sort(ranks)
-        beaten = (np.searchsorted(rising, own) + np.searchsorted(rising, own, "right")).mean() / 2
-        return float((beaten - len(own) / 2) / (len(ranks) - len(own)))
-    order = np.argsort(ranks)
-    own, rising = ranks[rows], ranks[order]
-    below = np.concatenate([[0], np.cumsum((weights * ~happened)[order])])
-    beaten = below[np.searchsorted(rising, own)] + below[np.searchsorted(rising, own, "right")]
-    return min(float(np.average(beaten, weights=weights[rows]) / (2 * below[-1])), 1.0)
+        rising, own_weights = np.sort(ranks), np.ones(len(rows))
+        below, up_to = np.searchsorted(rising, own), np.searchsorted(rising, own, "right")
+        total = len(ranks)
+    else:
+        order, own_weights = np.argsort(ranks), weights[rows]
+        cumulative, rising = np.concatenate([[0], np.cumsum(weights[order])]), ranks[order]
+        below, up_to = (cumulative[np.searchsorted(rising, own, side)] for side in _SIDES)
+        total = cumulative[-1]
+    from_the_top = np.cumsum(own_weights[::-1])[::-1]
+    positives, hits = from_the_top[0], from_the_top[np.searchsorted(own, own)]
+    area = (own_weights @ (below + up_to) / positives - positives) / 2 / (total - positives)
+    return min(max(area, 0.0), 1.0), min(own_weights @ (hits / (total - below)) / positives, 1.0)
 
 
 def _influence_totals(influence: Array, predictions: Predictions) -> Totals:
@@ -94,11 +128,14 @@ def _influence_totals(influence: Array, predictions: Predictions) -> Totals:
 
     def of_stretch(stretch: Predictions) -> Totals:
         labels, rows = stretch.on_device(stretch.labels), describe_rows(stretch)
-        values = [
-            lookup.take(class_slots(forecasts.log_odds, labels[block])).sum(1)
-            for block, forecasts in class_forecasts(rows, stretch.score_spec)
-        ]
-        return Totals.of({"auroc": torch.cat(values)}, stretch.device_weights(), stretch.clusters)
+        sums = torch.cat(
+            [
+                lookup.take(class_slots(forecasts.log_odds, labels[block])).sum(1)
+                for block, forecasts in class_forecasts(rows, stretch.score_spec)
+            ]
+        )
+        values = dict(zip(MACRO_AREAS, (sums.real, sums.imag), strict=True))
+        return Totals.of(values, stretch.device_weights(), stretch.clusters)
 
     labelled = (each.where(each.labels != UNLABELLED) for each in predictions.stretches())
     return add_up(of_stretch(stretch) for stretch in labelled if len(stretch))

@@ -48,8 +48,8 @@ class Classwise:
             for event in order[:_WORST].tolist()
         }
 
-    def macro_auroc(self, source: RowSource | None) -> Estimate:
-        return self._ranking.macro_auroc(source)
+    def macro_areas(self, source: RowSource | None) -> dict[str, Estimate]:
+        return self._ranking.macro_areas(source)
 
     def _row(self, cells: Cells) -> dict[str, object]:
         bins = self._bins.only(cells.event)
@@ -66,5 +66,6 @@ class Classwise:
             "ece": self.eces[cells.event],
             "ece_noise_floor": noise_floor(bins, cells),
             "auroc": self._ranking.areas[cells.event],
+            "average_precision": self._ranking.precisions[cells.event],
             **fits,
         }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from scipy.special import expit, logit
@@ -33,9 +33,16 @@ _MATERIAL = 0.1
 _SLOPE_PRECISION = 0.2
 _SHIFT_PRECISION = 0.25
 
+_IDEAL = {"intercept_in_the_large": 0, "slope": 1}
+
 _SHIFT_CAUSES = "a change in how common the outcome is, or resampling or class weights in training"
 _EXTREME_CAUSES = "overfitting, long training, or inputs that predict less well than they did"
 _TIMID_CAUSES = "strong regularisation, label smoothing, or averaging as in a forest"
+# Training cannot explain a fault that the same model did not have on the reference.
+_NEW_CAUSES = {
+    "intercept_in_the_large": "a change in how often the outcome happens, or in how it is recorded",
+    "slope": "inputs that are broken, or that bear on the outcome otherwise than they did",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,19 @@ class Diagnosis:
     causes: str | None = None
     method: str | None = None  # the correction that would help
     rows_needed: int | None = None
+    faulty: tuple[str, ...] = ()  # the metrics that show the fault
+
+    def beside(
+        self, reference: Mapping[str, float], estimates: Mapping[str, Estimate]
+    ) -> "Diagnosis":
+        """Give the causes of a change instead, where the reference had under half of the fault."""
+        causes = [
+            _NEW_CAUSES[name]
+            for name in self.faulty
+            if name in reference
+            and (reference[name] - _IDEAL[name]) / (estimates[name].value - _IDEAL[name]) < 0.5
+        ]
+        return replace(self, causes="; ".join(causes)) if causes else self
 
     @property
     def is_fault(self) -> bool:
@@ -107,13 +127,7 @@ def diagnose(
 ) -> Diagnosis:
     """`p_value` is the calibration test's, after any correction for looking at many groups."""
     slope, shift = estimates.get("slope"), estimates.get("intercept_in_the_large")
-    if (
-        score_spec.binary
-        and slope
-        and slope.value < 0
-        and slope.excludes(0)
-        and p_value < _SIGNIFICANCE
-    ):
+    if slope and slope.value < 0 and slope.excludes(0) and p_value < _SIGNIFICANCE:
         return Diagnosis("backwards", f"Backwards: {BACKWARDS}.")
     shift_size, shift_errors = _departure(shift, 0, lambda value: value)
     slope_size, slope_errors = _departure(slope, 1, lambda value: math.log(max(value, 1e-9)))
@@ -162,11 +176,11 @@ def _line_fault(
     steepness: Verdict = "too extreme" if slope < 1 else "too timid"
     faults, causes = [], []
     if shifted:
-        faults.append(f"{level} overall")
+        faults.append(f"{_leaning(score_spec, level)} overall")
         by_class = _EXTREME_CAUSES if shift < 0 else _TIMID_CAUSES
         causes.append(_SHIFT_CAUSES if score_spec.binary else by_class)
     if scaled:
-        faults.append(steepness)
+        faults.append(f"is {steepness}")
         if score_spec.binary or not shifted:
             causes.append(_EXTREME_CAUSES if slope < 1 else _TIMID_CAUSES)
     # A temperature is a slope through even odds, so it suffices where the joint intercept is 0.
@@ -175,7 +189,7 @@ def _line_fault(
     examples = _examples(spread, (0.1, 0.9) if scaled else (0.2, 0.5, 0.8))
     actual = [intercept.value + slope * log_odds for log_odds in examples]
     summary = (
-        f"{_subject(score_spec)} is {' and '.join(faults)}: a predicted {_series(examples)} "
+        f"The model {' and '.join(faults)}: a predicted {_series(examples)} "
         f"comes true about {_series(actual)} of the time."
     )
     if bent:
@@ -183,8 +197,12 @@ def _line_fault(
     verdict: Verdict = (
         "shifted and scaled" if shifted and scaled else level if shifted else steepness
     )
+    if not score_spec.binary:
+        method = "temperature"
+    faulty = tuple(name for name, is_off in zip(_IDEAL, (shifted, scaled), strict=True) if is_off)
+    # No correction that keeps the order mends scores that rank the wrong way.
     return Diagnosis(
-        verdict, summary, "; ".join(causes), method if score_spec.binary else "temperature"
+        verdict, summary, "; ".join(causes), method if slope > 0 else None, faulty=faulty
     )
 
 
@@ -194,7 +212,7 @@ def _one_outcome(spread: Spread, score_spec: ScoreSpec) -> Diagnosis:
     expected = _percent(spread.predicted)
     return Diagnosis(
         verdict,
-        f"{_subject(score_spec)} is {verdict} overall: the mean prediction is {expected}, "
+        f"The model {_leaning(score_spec, verdict)} overall: the mean prediction is {expected}, "
         f"and it {'never' if never else 'always'} came true.",
         "labels that are incomplete so far, or rows that were selected by their outcome",
     )
@@ -224,8 +242,8 @@ def _no_fault(
     return Diagnosis("too few rows", summary, rows_needed=rounded)
 
 
-def _subject(score_spec: ScoreSpec) -> str:
-    return f"The risk of {score_spec.event!r}" if score_spec.binary else "Confidence"
+def _leaning(score_spec: ScoreSpec, level: Verdict) -> str:
+    return f"{'under' if level == 'too low' else 'over'}-predicts {score_spec.subject}"
 
 
 def _examples(spread: Spread, usual: tuple[float, ...]) -> list[float]:

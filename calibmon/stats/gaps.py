@@ -199,7 +199,7 @@ class GapTest:
     def supports_a_verdict(self, is_fault: bool) -> bool:
         """Tell whether the verdict stands. Uneven coverage can hide a fault, or fake one."""
         return self.cannot_matter() or (
-            self._is_audit() and (not is_fault or self._is_unexplained())
+            self.is_audit() and (not is_fault or self._is_unexplained())
         )
 
     def supports_a_correction(self) -> bool:
@@ -218,7 +218,14 @@ class GapTest:
         is_half = 4 * assured / self._whole[0, 0] >= self._statistic / self._seen[0, 0]
         return bool(is_half and math.exp(-assured / self._unit / 2) < _SIGNIFICANCE)
 
-    def _is_audit(self) -> bool:
+    def rules_out_selection(self) -> bool:
+        """Tell whether the rows show no shift that favouring an outcome could have caused."""
+        shift = self._score[0] / self._seen[0, 0]
+        is_unshifted = shift * self._score[0] / self._unit < 1 or abs(shift) < HARMLESS_SHIFT
+        return bool(is_unshifted or self._is_shift_vouched_for())
+
+    def is_audit(self) -> bool:
+        """Tell whether coverage is the same at every score."""
         leans = abs(Lean(self._gaps.lean()).errors_from(0.0)) > LEANING_ERRORS
         return self._has_both_outcomes and not leans and not self._gaps.is_uneven()
 
@@ -226,8 +233,11 @@ class GapTest:
         """Tell whether there is a tilt, or a shift that the even coverage vouches for."""
         shift = self._score[0] / self._seen[0, 0]
         tilt = (self._statistic - shift * self._score[0]) / self._unit
-        is_ruled_out = Lean(self._gaps.lean()).support_for_an_audit(shift) > _SUPPORT
-        return bool(is_ruled_out or tilt > _TILT_ERRORS**2)
+        return bool(self._is_shift_vouched_for() or tilt > _TILT_ERRORS**2)
+
+    def _is_shift_vouched_for(self) -> bool:
+        shift = self._score[0] / self._seen[0, 0]
+        return bool(Lean(self._gaps.lean()).support_for_an_audit(shift) > _SUPPORT)
 
 
 def _information(weight: Array, chance: Array, features: Array) -> Array:

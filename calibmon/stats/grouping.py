@@ -8,6 +8,7 @@ import pandas as pd
 from calibmon.errors import CalibmonError
 from calibmon.limits import MAX_SLICE_GROUPS
 from calibmon.stats.arrays import Array
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions
 from calibmon.stats.summary import Summary, summarise
 
@@ -34,6 +35,6 @@ def groups(predictions: Predictions) -> Iterator[tuple[Group, Array]]:
             yield (column, str(values.categories[code])), rows
 
 
-def summarise_groups(bins: int, predictions: Predictions) -> dict[Group, Summary]:
-    parts = {group: summarise(predictions.take(rows), bins) for group, rows in groups(predictions)}
-    return {WHOLE: summarise(predictions, bins)} | parts
+def summarise_groups(options: Options, predictions: Predictions) -> dict[Group, Summary]:
+    parts = {group: summarise(predictions.take(at), options) for group, at in groups(predictions)}
+    return {WHOLE: summarise(predictions, options)} | parts

@@ -54,6 +54,26 @@ def fit_shift(cells: Cells) -> Estimate:
     return estimate.symmetric(shift, float(error), cells.critical)
 
 
+def fit_departure(cells: Cells, intercept: float, slope: float) -> tuple[float, float]:
+    """Fit how far a line must shift to suit the rows and, beside a shift, how far it must tilt.
+
+    One made-up row that agrees with the line keeps both finite, whatever the outcomes.
+    """
+    log_odds, weight, positives = cells.nodes
+    variance = weight * (0.25 - (expit(intercept + slope * log_odds) - 0.5) ** 2 + 1e-9)
+    centre = np.average(log_odds, weights=variance)
+    spread = np.sqrt(np.average((log_odds - centre) ** 2, weights=variance)) + 0.5
+    half = np.full(2, cells.typical_weight / 2)
+    offset = np.concatenate([intercept + slope * log_odds, np.zeros(2)])
+    features = np.vander(np.append(log_odds - centre, (-spread, spread)), 2, increasing=True)
+    weight, positives = np.append(weight, half), np.append(positives, half / 2)
+    try:
+        (shift,) = _newton(features[:, :1], weight, positives, offset)
+        return float(shift), float(_newton(features, weight, positives, offset)[1])
+    except Undefined:
+        return 0.0, 0.0
+
+
 def fit_scale(cells: Cells, line: Line) -> Estimate:
     """The slope with the intercept held at 0: the inverse of a binary model's temperature."""
     if line.slope.value <= 0:
@@ -84,13 +104,18 @@ def _require_overlap(cells: Cells) -> None:
 
 
 def maximise_likelihood(cells: Cells, features: Array) -> Array:
-    """Newton's method with step halving. `features` has a row for each of the cells' nodes."""
+    """Fit a coefficient to each column of `features`, which has a row for each of the nodes."""
     _, weight, positives = cells.nodes
+    return _newton(features, weight, positives, np.zeros(len(weight)))
+
+
+def _newton(features: Array, weight: Array, positives: Array, offset: Array) -> Array:
+    """Apply Newton's method with step halving."""
 
     def loss(predictor: Array) -> float:
         return float(weight @ softplus(predictor) - positives @ predictor)
 
-    coefficients, predictor = np.zeros(features.shape[1]), np.zeros(len(weight))
+    coefficients, predictor = np.zeros(features.shape[1]), offset
     current = loss(predictor)
     for _ in range(100):
         gradient = features.T @ (positives - weight * expit(predictor))
@@ -102,7 +127,7 @@ def maximise_likelihood(cells: Cells, features: Array) -> Array:
         if (np.abs(move) < 1e-7 * (1 + np.abs(predictor))).all():
             return coefficients + step
         length = 1.0
-        while (trial := loss(predictor + length * move)) > current + 1e-12 * cells.total:
+        while (trial := loss(predictor + length * move)) > current + 1e-12 * weight.sum():
             length /= 2
         coefficients, predictor, current = (
             coefficients + length * step,

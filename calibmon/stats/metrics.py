@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import pandas as pd
+
 from calibmon.errors import CalibmonError, Undefined
-from calibmon.stats import drift, ece
+from calibmon.stats import at_threshold, drift, ece
 from calibmon.stats.calibration_test import Departure, bend_beyond, calibration_p_value
 from calibmon.stats.cells import Cells
+from calibmon.stats.class_ranking import MACRO_AREAS
 from calibmon.stats.classwise import Classwise
 from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import (
@@ -23,9 +26,11 @@ from calibmon.stats.diagnosis import (
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.gaps import Gaps, GapTest
 from calibmon.stats.logistic import fit_line, fit_shift
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import RowSource, ScoreSpec
-from calibmon.stats.ranking import Ranked, binary_auroc
-from calibmon.stats.report import GapRule, Options, ReferenceStats, Report
+from calibmon.stats.ranking import Ranked, binary_auroc, binary_average_precision
+from calibmon.stats.report import GapRule, ReferenceStats, Report
+from calibmon.stats.rows import TOP_CLASSES
 from calibmon.stats.summary import OutcomeSummary, Summary
 from calibmon.stats.temperature import binary_temperature, multiclass_temperature
 from calibmon.stats.totals import Totals
@@ -36,6 +41,7 @@ _NEED_LABELS = (
     *("ece", "ece_top_label", "ece_classwise", "ece_equal_mass", "ece_smooth", "mce"),
     *("ece_noise_floor", "calibration_p_value", "slope", "intercept", "intercept_in_the_large"),
     *("accuracy", "overconfidence", "brier", "log_loss", "auroc", "spiegelhalter_z", "temperature"),
+    *("average_precision", *at_threshold.NAMES),
 )
 
 
@@ -73,12 +79,15 @@ class Metrics:
         if summary.novelty is not None:
             self._novelty(summary.novelty.totals)
         if summary.outcomes is None:
-            names = (*_NEED_LABELS, "observed_rate") if score_spec.binary else _NEED_LABELS
-            self.undefined = dict.fromkeys(names, NO_LABELS)
+            names = [*_NEED_LABELS, *(["observed_rate"] if score_spec.binary else [])]
+            if len(score_spec.classes) > TOP_CLASSES:
+                names.append("top_5_accuracy")
+            self.undefined |= dict.fromkeys(names, NO_LABELS)
             return
         self._cells = cells = Cells(summary.outcomes.histogram)
         ranked = Ranked.of(cells)
         self._means(summary.outcomes)
+        self._at_threshold(summary.outcomes)
         self._binned_errors(summary.outcomes, cells, ranked)
         self._fits(cells)
         self._tests(summary.outcomes, cells)
@@ -94,19 +103,27 @@ class Metrics:
         assert seen is not None
         confidence = drift.Confidence.of(seen)
         drifted = drift.compare(confidence, reference.confidence) if reference else {}
+        shares = pd.Series(seen.classes / seen.totals.weight, self._score_spec.classes)
+        if reference and reference.class_shares:
+            moved = float((shares - reference.class_shares).abs().sum() / 2)
+            drifted["class_share_distance"] = Estimate(moved)
         report = Report(
             self._score_spec,
             self._options,
             self.estimates | drifted,
             self.undefined,
             confidence,
+            shares,
             novelty_grid=self._summary.novelty.grid if self._summary.novelty else None,
         )
         if outcomes is None or cells is None or self.diagnoser is None:
             return report
+        diagnosis = self.diagnoser(self.estimates["calibration_p_value"].value)
+        if reference is not None:
+            diagnosis = diagnosis.beside(reference.metrics, self.estimates)
         return replace(
             report,
-            diagnosis=self.diagnoser(self.estimates["calibration_p_value"].value),
+            diagnosis=diagnosis,
             curves=Curves(outcomes.bins, cells),
             classwise=self._classwise,
         )
@@ -139,6 +156,23 @@ class Metrics:
             # It stands beside the observed rate, so it takes the same rows where there are any.
             rows = summary.outcomes or summary.confidence
             self.estimates["mean_predicted"] = rows.totals.share("predicted")
+            self.estimates["mean_score"] = totals.share("predicted")
+        if self._has_threshold:
+            self.estimates["alert_rate"] = totals.proportion("alert")
+        else:
+            self.undefined["alert_rate"] = at_threshold.NO_THRESHOLD
+
+    @property
+    def _has_threshold(self) -> bool:
+        return self._score_spec.binary or self._options.threshold is not None
+
+    def _at_threshold(self, outcomes: OutcomeSummary) -> None:
+        if not self._has_threshold:
+            self.undefined |= dict.fromkeys(at_threshold.NAMES, at_threshold.NO_THRESHOLD)
+            return
+        found, undefined = at_threshold.at_threshold(outcomes.totals, self._options)
+        self.estimates |= found
+        self.undefined |= undefined
 
     def _novelty(self, totals: Totals) -> None:
         self.estimates["ood_share"] = totals.proportion("flagged")
@@ -151,6 +185,8 @@ class Metrics:
     def _means(self, outcomes: OutcomeSummary) -> None:
         totals, binary = outcomes.totals, self._score_spec.binary
         self.estimates["accuracy"] = totals.proportion("correct")
+        if "top_5" in totals.names:
+            self.estimates["top_5_accuracy"] = totals.proportion("top_5")
         self.estimates["overconfidence"] = totals.symmetric("overconfidence")
         self.estimates["brier"] = totals.positive("brier")
         if binary:
@@ -206,14 +242,15 @@ class Metrics:
 
     def _by_class(self, outcomes: OutcomeSummary, cells: Cells, ranked: Ranked) -> None:
         histogram, bins = outcomes.class_histogram, outcomes.class_bins
-        with self._defining("auroc"):
+        with self._defining(*MACRO_AREAS):
             if histogram is None or bins is None:
                 self.estimates["ece_classwise"] = self.estimates["ece"]
                 self.estimates["auroc"] = binary_auroc(cells, ranked)
+                self.estimates["average_precision"] = binary_average_precision(cells, ranked)
                 return
             self._classwise = classwise = Classwise(histogram, bins, self._score_spec.classes)
             self.estimates["ece_classwise"] = Estimate(float(classwise.eces.mean()))
-            self.estimates["auroc"] = classwise.macro_auroc(
+            self.estimates |= classwise.macro_areas(
                 self._source if self._options.resamples else None
             )
 

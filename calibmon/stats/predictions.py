@@ -41,6 +41,11 @@ class ScoreSpec:
         """What the calibrated probability is the probability of."""
         return "top label right" if self.positive is None else str(self.classes[self.positive])
 
+    @property
+    def subject(self) -> str:
+        """Return the words for what the model predicts."""
+        return f"the risk of {self.event!r}" if self.binary else "its own accuracy"
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -51,6 +56,7 @@ class Predictions:
     clusters: Array | None = None  # a 64-bit key per row, the same in every batch
     slices: Mapping[str, pd.Categorical] = field(default_factory=dict)
     novelty: Array | None = None  # p-values; NaN where a row has none
+    outside: Array | None = None  # flagged, and outside the reference's range in several inputs
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,6 +71,7 @@ class Predictions:
             clusters=None if self.clusters is None else self.clusters[rows],
             slices={name: groups[rows] for name, groups in self.slices.items()},
             novelty=None if self.novelty is None else self.novelty[rows],
+            outside=None if self.outside is None else self.outside[rows],
         )
 
     def total(self, part: "Callable[[Predictions], Sum]") -> Sum:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit, ndtr
@@ -78,8 +79,8 @@ def placements(negatives: Array, positives: Array) -> tuple[Array, Array]:
     return (1 - positives_below - area) / totals[0], (negatives_below - area) / totals[1]
 
 
-def auroc_estimate(area: float, error: float, critical: float) -> Estimate:
-    """With an interval that is symmetric in log-odds, so that it stays inside 0 and 1."""
+def area_estimate(area: float, error: float, critical: float) -> Estimate:
+    """Give an area an interval that is symmetric in log-odds, and so stays inside 0 and 1."""
     if not 0 < area < 1 or not math.isfinite(error * critical) or error == 0:
         return Estimate(area)
     ends = estimate.symmetric(float(logit(area)), error / (area * (1 - area)), critical)
@@ -91,4 +92,50 @@ def binary_auroc(cells: Cells, ranked: Ranked) -> Estimate:
     area = ranked.auroc()
     influence = np.column_stack(placements(*cells.by_outcome.T))
     error = float(np.linalg.norm(cells.unit_totals(influence)))
-    return auroc_estimate(area, error, cells.critical)
+    return area_estimate(area, error, cells.critical)
+
+
+def average_precision(negatives: Array, positives: Array, tied: Array | float = 1.0) -> Array:
+    """Average the precision over the positives, whose scores rise along the last axis.
+
+    A positive is alerted together with the share `tied` of the other rows of its entry.
+    """
+    rows = negatives + positives
+    hits, alerts = (_from_the_top(each) - (1 - tied) * each for each in (positives, rows))
+    return ratio((positives * ratio(hits, alerts)).sum(-1), positives.sum(-1), math.nan)
+
+
+def precision_influences(negatives: Array, positives: Array) -> tuple[Array, Array]:
+    """Return what a negative and a positive in each cell add to the average precision's error."""
+    alerts = _from_the_top(negatives + positives)
+    precision = ratio(_from_the_top(positives), alerts)
+    total = positives.sum(-1, keepdims=True)
+    average = (positives * precision).sum(-1, keepdims=True) / total
+    # A row is alerted at the threshold of every positive that it outranks.
+    reach = ratio(positives, alerts)
+    spoiled = np.cumsum(reach * precision, -1)
+    return -spoiled / total, (precision - average + np.cumsum(reach, -1) - spoiled) / total
+
+
+def binary_average_precision(cells: Cells, ranked: Ranked) -> Estimate:
+    if not cells.by_outcome.any(0).all():
+        raise Undefined(ONE_OUTCOME)
+    negatives, positives = cells.by_outcome.T
+    tied = 1.0
+    if cells.exact_rows() is None:
+        tied = tied_within(cells.by_outcome, cells.sum_x, cells.sum_xx, cells.typical_weight)
+    area = min(float(average_precision(ranked.negatives, ranked.positives, tied)), 1.0)
+    influence = np.column_stack(precision_influences(negatives, positives))
+    return area_estimate(area, float(np.linalg.norm(cells.unit_totals(influence))), cells.critical)
+
+
+def tied_within(by_outcome: Array, sum_x: Array, sum_xx: Array, row_weight: float) -> Any:
+    """Estimate the share of a cell that is alerted with one of its rows: all, if they tie."""
+    weight = by_outcome.sum(1)
+    mean = sum_x.sum(1) / weight
+    is_constant = sum_xx.sum(1) / weight - mean**2 < 1e-12 * (1 + mean**2)
+    return np.where(is_constant, 1, np.minimum((1 + row_weight / weight) / 2, 1))
+
+
+def _from_the_top(weights: Array) -> Array:
+    return np.cumsum(weights[..., ::-1], -1)[..., ::-1]

@@ -7,30 +7,20 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from calibmon.errors import Undefined
-from calibmon.settings import Settings
 from calibmon.stats.accuracy import AccuracyModel
+from calibmon.stats.accuracy_record import PeriodErrors
 from calibmon.stats.arrays import Array
 from calibmon.stats.classwise import Classwise
 from calibmon.stats.curves import Curves
 from calibmon.stats.diagnosis import Diagnosis
 from calibmon.stats.drift import Confidence
 from calibmon.stats.estimate import Estimate
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import ScoreSpec
 
 # What missing labels mean: nothing is known of them, the user vouches that they hide no outcome,
 # or the rows are too young for their labels to be in.
 GapRule = Literal["judge", "trust", "wait"]
-
-
-@dataclass(frozen=True)
-class Options:
-    bins: int
-    resamples: int
-    seed: int
-
-    @classmethod
-    def of(cls, settings: Settings) -> "Options":
-        return cls(settings.bins, settings.resamples, settings.seed)
 
 
 def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float]:
@@ -49,6 +39,8 @@ class ReferenceStats:
     confidence: Confidence
     metrics: dict[str, float]
     accuracy: AccuracyModel | None
+    class_shares: tuple[float, ...] = ()
+    estimate_errors: tuple[PeriodErrors, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +50,7 @@ class Report:
     estimates: dict[str, Estimate]
     undefined: dict[str, str]  # why each absent metric is absent
     confidence: Confidence
+    class_shares: pd.Series  # of the rows, by predicted class
     diagnosis: Diagnosis | None = None
     curves: Curves | None = None
     classwise: Classwise | None = None

@@ -11,6 +11,8 @@ from calibmon.serving.correction import as_logits, clipped_logs
 from calibmon.stats.classes import UNKNOWN
 from calibmon.stats.predictions import Predictions, ScoreSpec, block_slices
 
+TOP_CLASSES = 5
+
 
 @dataclass(frozen=True)
 class Forecasts:
@@ -56,6 +58,21 @@ def class_forecasts(rows: Rows, score_spec: ScoreSpec) -> Iterator[tuple[slice, 
         log_odds = log_probability.sub_((1 - probability).log_())
         log_odds.scatter_(1, top[block], rows.event.log_odds[block])
         yield block, Forecasts(probability, log_odds, log_odds)
+
+
+def among_top(rows: Rows, labels: torch.Tensor) -> torch.Tensor:
+    """Return each label's chance of being among the five highest scores, if ties fall at random."""
+    chance = (labels == rows.predicted).double()
+    scores, column = rows.scores, labels.clamp(min=0)[:, None]
+    # Most rows are right at first go, and only the others' scores need another look.
+    others = ((labels != rows.predicted) & (labels >= 0)).nonzero()[:, 0]
+    for block in block_slices(scores[: len(others)]):
+        given = scores[others[block]]
+        lead = given.sub_(given.gather(1, column[others[block]])).nan_to_num_(0).sign_()
+        net, differing = lead.sum(1, dtype=torch.float32), lead.abs_().sum(1, dtype=torch.float32)
+        above, tied = (differing + net).double() / 2, scores.shape[1] - differing
+        chance[others[block]] = ((TOP_CLASSES - above) / tied).clamp_(0, 1)
+    return chance
 
 
 def _normalisers(rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:

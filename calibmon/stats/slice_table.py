@@ -8,7 +8,8 @@ import pandas as pd
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import Group
 from calibmon.stats.metrics import Metrics
-from calibmon.stats.report import Options, flatten
+from calibmon.stats.options import Options
+from calibmon.stats.report import flatten
 
 
 def slice_table(groups: Iterable[tuple[Group, Metrics]], options: Options) -> pd.DataFrame:

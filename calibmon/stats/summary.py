@@ -12,8 +12,9 @@ from calibmon.stats.bins import Bins, bin_of, snap_to_edges
 from calibmon.stats.class_sums import sum_classes
 from calibmon.stats.classes import UNKNOWN, UNLABELLED
 from calibmon.stats.histogram import FINE, Histogram, cell_count, cell_of, sum_by
+from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions, add, add_up
-from calibmon.stats.rows import Rows, describe_rows, log_losses
+from calibmon.stats.rows import TOP_CLASSES, Rows, among_top, describe_rows, log_losses
 from calibmon.stats.totals import Totals
 
 HIGH_CONFIDENCE = 0.9 + 1e-12  # the margin keeps 1 - 0.1 from counting as above 0.9
@@ -33,6 +34,8 @@ class ConfidenceSummary(_Additive):
 
     totals: Totals
     cells: Array  # weight by cell of the confidence's log-odds
+    score_cells: Array  # and of the event's
+    classes: Array  # weight by predicted class
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ class Summary(_Additive):
     novelty: NoveltySummary | None
 
 
-def summarise(predictions: Predictions, bins: int) -> Summary:
-    return add_up(_summarise_block(block, bins) for block in predictions.stretches())
+def summarise(predictions: Predictions, options: Options) -> Summary:
+    return add_up(_summarise_block(block, options) for block in predictions.stretches())
 
 
-def _summarise_block(block: Predictions, bins: int) -> Summary:
+def _summarise_block(block: Predictions, options: Options) -> Summary:
     rows = describe_rows(block)
 
     def rows_of(part: Predictions) -> Rows:
@@ -88,21 +91,36 @@ def _summarise_block(block: Predictions, bins: int) -> Summary:
         else 0,
         unknown_rows=int((labelled.labels == UNKNOWN).sum()),
         clipped_rows=int(rows.clipped.sum()),
-        confidence=_summarise_confidence(counted, rows_of(counted)) if len(counted) else None,
-        outcomes=_summarise_outcomes(labelled, rows_of(labelled), bins) if len(labelled) else None,
+        confidence=_summarise_confidence(counted, rows_of(counted), options)
+        if len(counted)
+        else None,
+        outcomes=_summarise_outcomes(labelled, rows_of(labelled), options)
+        if len(labelled)
+        else None,
         novelty=_summarise_novelty(judged, rows_of(judged)) if judged else None,
     )
 
 
-def _summarise_confidence(block: Predictions, rows: Rows) -> ConfidenceSummary:
+def _alerts(rows: Rows, options: Options) -> torch.Tensor:
+    # The margin keeps 1 - 0.9 from counting as below 0.1.
+    return rows.event.probability[:, 0] >= options.alert_threshold - 1e-12
+
+
+def _summarise_confidence(block: Predictions, rows: Rows, options: Options) -> ConfidenceSummary:
     weights = block.device_weights()
     values = {
         "confidence": rows.confidence,
         "high_confidence": rows.confidence > HIGH_CONFIDENCE,
         "predicted": rows.event.probability[:, 0],
+        "alert": _alerts(rows, options),
     }
-    cells = sum_by(cell_of(rows.confidence_log_odds, FINE), weights, cell_count(FINE))
-    return ConfidenceSummary(Totals.of(values, weights, block.clusters), cells)
+    cells = score_cells = sum_by(cell_of(rows.confidence_log_odds, FINE), weights, cell_count(FINE))
+    if block.score_spec.binary:
+        score_cells = sum_by(cell_of(rows.event.log_odds[:, 0], FINE), weights, cell_count(FINE))
+    classes = sum_by(rows.predicted, weights, len(block.score_spec.classes))
+    return ConfidenceSummary(
+        Totals.of(values, weights, block.clusters), cells, score_cells, classes
+    )
 
 
 def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
@@ -113,6 +131,7 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
         "flagged": flagged,
         "flagged_confidence": flagged * rows.confidence,
         "flagged_confident": flagged & (rows.confidence > HIGH_CONFIDENCE),
+        "outside": flagged & (False if block.outside is None else block.on_device(block.outside)),
     }
     height, width = NOVELTY_GRID
     level = (-6 * p_values.log10() + 1e-9).long().clamp_(max=height - 1)
@@ -120,8 +139,8 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
     return NoveltySummary(Totals.of(values, weights, block.clusters), grid.reshape(NOVELTY_GRID))
 
 
-def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSummary:
-    labels, weights = block.on_device(block.labels), block.device_weights()
+def _summarise_outcomes(block: Predictions, rows: Rows, options: Options) -> OutcomeSummary:
+    labels, weights, bins = block.on_device(block.labels), block.device_weights(), options.bins
     given_weights = None if block.weights is None else weights
     happened, correct = rows.happened(labels, block.score_spec), labels == rows.predicted
     probability = rows.event.probability[:, 0]
@@ -144,7 +163,11 @@ def _summarise_outcomes(block: Predictions, rows: Rows, bins: int) -> OutcomeSum
         "log_loss": log_losses(rows, labels, block.score_spec),
         "spiegelhalter": residual * lean,
         "spiegelhalter_variance": lean**2 * probability * (1 - probability),
+        "alert": (alerts := _alerts(rows, options)),
+        "true_alert": alerts & happened,
     }
+    if len(block.score_spec.classes) > TOP_CLASSES:
+        values["top_5"] = among_top(rows, labels)
     return OutcomeSummary(
         Totals.of(values, weights, block.clusters),
         Histogram.of(rows.event, happened[:, None], given_weights, block.clusters),

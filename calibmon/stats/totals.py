@@ -48,8 +48,10 @@ class Totals:
             self.cluster_sums + other.cluster_sums,
         )
 
-    def combined(self, name: str, coefficients: Array) -> "Totals":
-        """The totals of a linear combination of the first values."""
+    def combined(self, name: str, coefficients: Array | Mapping[str, float]) -> "Totals":
+        """Return the totals of a linear combination of the first values, or of the named ones."""
+        if isinstance(coefficients, Mapping):
+            coefficients = np.array([coefficients.get(own, 0.0) for own in self.names[1:]])
         mixing = np.zeros((len(self.names), 2))
         mixing[0, 0], mixing[1 : 1 + len(coefficients), 1] = 1, coefficients
         pieces = tuple(piece @ mixing for piece in self.cluster_sums)
@@ -124,7 +126,22 @@ class Totals:
 
     def proportion(self, name: str) -> Estimate:
         share = self.mean(name)
-        variance = self._row_variance(name) if self.clusters is None else self.error(name) ** 2
+        variance = self._variance(name)
         varies = variance > 0 and 1e-12 < share < 1 - 1e-12
         rows = share * (1 - share) / variance if varies else self.effective_rows(name)
         return estimate.proportion(share, rows, self.critical)
+
+    def share_of(self, part: str, whole: str) -> Estimate:
+        """Return the share of the rows marked `whole` that are also marked `part`."""
+        share, index = self.mean(part) / self.mean(whole), self.names.index(whole)
+        rows = float(self.sums[index] ** 2 / self.products[index, index])
+        if 1e-12 < share < 1 - 1e-12:
+            residual = self.combined(part, {part: 1, whole: -share})
+            variance = residual._variance(part) / self.mean(whole) ** 2
+            rows = share * (1 - share) / variance if variance > 0 else rows
+        elif self.clusters is not None:
+            rows = min(rows, int(np.count_nonzero(self._by_cluster[:, index])))
+        return estimate.proportion(share, rows, self.critical)
+
+    def _variance(self, name: str) -> float:
+        return self._row_variance(name) if self.clusters is None else self.error(name) ** 2

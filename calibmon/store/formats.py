@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from calibmon.alarms.rules import AlarmState
+from calibmon.alarms.incidents import AlarmState
 from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.state.baseline import Baseline
 from calibmon.state.batch import BatchDetails

@@ -3,6 +3,7 @@
 Steps work on plain JSON and name no live type or default, so they never need to change.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,8 @@ _SETTINGS_OF_FORMAT_1: Fields = {
     "label_delay": None,
     "selective_labels": False,
 }
-_CALIBRATION_WIDTH_OF_FORMAT_2 = 42
+_WIDTHS_OF_FORMAT_2 = {"calibration": 42, "confidence": 40, "ood": 3}
+_LEAST_EFFECTS_OF_FORMAT_1 = {"calibration": 0.15, "confidence": 0.1, "ood": 0.02}
 
 
 def migrated(fields: Fields, stored: type[schema.Stored], version: int) -> Fields:
@@ -48,8 +50,21 @@ def _baseline_from_1(old: Fields) -> Fields:
     for (column, value), _ in rules["calibration"] + rules["ood"]:
         if column:
             values.setdefault(column, set()).add(value)
+    ood = [
+        (group, {"share": "flagged", "counted": own.pop("flagged"), "threshold": None} | own)
+        for group, own in rules["ood"]
+    ]
+    confidence = [
+        (group, own | {"quantity": "confidence"}) for group, own in rules.pop("confidence")
+    ]
+    # Format 1 said "the predicted risk of ..." or "confidence".
+    subject = rules["subject"].replace("the predicted ", "the ", 1)
     return old | {
-        "rules": rules,
+        "rules": rules
+        | {name: [] for name in ("performance", "alert_rate", "class_shares")}
+        | {"distributions": confidence, "ood": ood, "periods": {}}
+        | {"subject": "its own accuracy" if subject == "confidence" else subject},
+        "reference": old["reference"] | {"class_shares": [], "estimate_errors": []},
         "settings": _SETTINGS_OF_FORMAT_1 | old["settings"],
         "slice_values": {column: sorted(own) for column, own in values.items()},
     }
@@ -65,6 +80,7 @@ def _event_from_1(old: Fields) -> Fields:
                 baseline: alarms_from_1(standing["alarms"])
                 for baseline, standing in state["standings"].items()
             },
+            "acknowledgements": {},
             "recent": state["recent"],
             "arrivals": [batch["watched"] for batch in state["recent"]],
             "redrawn_charts": None,
@@ -81,12 +97,26 @@ def _event_from_1(old: Fields) -> Fields:
 
 
 def alarms_from_1(alarms: list[Fields]) -> list[Fields]:
-    split = ((alarm, alarm["message"].rpartition(" Next: ")) for alarm in alarms)
-    return [
-        {name: alarm[name] for name in ("kind", "raised_at", "group", "effect")}
-        | {"finding": finding, "next": step}
-        for alarm, (finding, _, step) in split
-    ]
+    """Take each alarm's start from its message. Format 1 did not name the batch that raised it."""
+
+    def alarm(old: Fields) -> Fields:
+        finding, _, step = old["message"].rpartition(" Next: ")
+        since = re.search(r"probably since (.*?)(; (only|worst) in .*)?\.$", finding)
+        least = _LEAST_EFFECTS_OF_FORMAT_1[old["kind"]] * (2 if old["group"] else 1)
+        onset = {"detector": old["group"], "effect": old["effect"], "signal": 0, "level": 0.0}
+        onset |= dict.fromkeys(("began_at", "raised_at"), old["raised_at"]) | {"is_tested": False}
+        return {
+            "kind": old["kind"],
+            "finding": finding,
+            "next": step,
+            "onset": onset,
+            **dict.fromkeys(("since", "opened_by"), since[1] if since else ""),
+            "severity": old["effect"] / least,
+            "columns": [],
+            "acknowledgement": None,
+        }
+
+    return list(map(alarm, alarms))
 
 
 def checkpoint_from_1(standing: Fields) -> Fields:
@@ -95,7 +125,7 @@ def checkpoint_from_1(standing: Fields) -> Fields:
         return same | {"number": old["position"], "sums": _sums_from_1(kind, old["sums"])}
 
     histories = {
-        kind: {"buckets": [bucket(kind, each) for each in history["buckets"]]}
+        kind: {"buckets": [bucket(kind, each) for each in history["buckets"]], "recent": []}
         for kind, history in standing["histories"].items()
     }
     return {"histories": histories, "alarms": alarms_from_1(standing["alarms"])}
@@ -114,12 +144,16 @@ def batch_from_1(entry: Fields, details: Fields) -> Fields:
         "hashes": None,
         "details": details,
         "outcome": _outcome_from_1(result, entry["verdict"]),
-        "evidence": {kind: _sums_from_1(kind, sums) for kind, sums in entry["evidence"].items()},
+        "evidence": {
+            kind: {"sums": _sums_from_1(kind, sums), "signals": [], "span": None}
+            for kind, sums in entry["evidence"].items()
+        },
         "terms": {"selective": False, "delay": None, "as_of": 0},
         "unlabelled_rows": unlabelled,
         "first_gap": None,
         "unsettled_since": None,
         "alarms": alarms_from_1(result["alarms"]),
+        "remarks": {},
         "withdrawn": False,
     }
 
@@ -127,7 +161,8 @@ def batch_from_1(entry: Fields, details: Fields) -> Fields:
 def details_from_1(entry: Fields) -> Fields:
     provenance = entry["provenance"]
     return {
-        "options": {name: int(provenance[name]) for name in ("bins", "resamples", "seed")},
+        "options": {name: int(provenance[name]) for name in ("bins", "resamples", "seed")}
+        | {"threshold": None, "costs": None},
         "provenance": provenance,
         "ood_rows": entry["strange"],
         "notes": entry["notes"],
@@ -145,9 +180,7 @@ def _outcome_from_1(result: Fields, verdict: str) -> Fields:
 
 def _sums_from_1(kind: str, groups: list[list[float]]) -> list[list[float]]:
     """Format 1 trusted every label, and its sums are the first part of format 2's."""
-    if kind != "calibration":
-        return groups
-    return [sums + [0.0] * (_CALIBRATION_WIDTH_OF_FORMAT_2 - len(sums)) for sums in groups]
+    return [sums + [0.0] * (_WIDTHS_OF_FORMAT_2[kind] - len(sums)) for sums in groups]
 
 
 # For each format, what turns its files into the next one's.

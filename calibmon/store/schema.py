@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 _Label = bool | int | float | str
-_Kind = Literal["calibration", "confidence", "ood"]
+_Kind = Literal["calibration", "performance", "confidence", "ood"]
 _Group = tuple[str, str]
 _Metrics = dict[str, int | float]
 
@@ -88,10 +88,17 @@ class AccuracyModel(Stored):
     effective_rows: float
 
 
+class PeriodErrors(Stored):
+    span: int
+    errors: tuple[float, ...]
+
+
 class Reference(Stored):
     confidence: Confidence
     metrics: dict[str, float]
     accuracy: AccuracyModel | None
+    class_shares: tuple[float, ...]
+    estimate_errors: tuple[PeriodErrors, ...]
 
 
 class CalibrationDetector(Stored):
@@ -103,7 +110,8 @@ class CalibrationDetector(Stored):
     correlation: float
 
 
-class ConfidenceDetector(Stored):
+class DistributionDetector(Stored):
+    quantity: str
     cells: tuple[int, ...]
     shares: tuple[float, ...]
     mean: float
@@ -111,18 +119,37 @@ class ConfidenceDetector(Stored):
     correlation: float
 
 
-class OodDetector(Stored):
+class ShareDetector(Stored):
+    share: str
     rows: float
-    flagged: float
+    counted: float
     correlation: float
+    threshold: float | None
+
+
+class ClassShareDetector(Stored):
+    starts: tuple[int, ...]
+    names: tuple[str, ...]
+    shares: tuple[float, ...]
+    effective_rows: float
+    correlation: float
+
+
+class Periods(Stored):
+    span: int
+    signals: list[list[list[float]]]
 
 
 class Rules(Stored):
     calibration: tuple[tuple[_Group, CalibrationDetector], ...]
-    confidence: tuple[tuple[_Group, ConfidenceDetector], ...]
-    ood: tuple[tuple[_Group, OodDetector], ...]
+    performance: tuple[tuple[_Group, ShareDetector], ...]
+    distributions: tuple[tuple[_Group, DistributionDetector], ...]
+    alert_rate: tuple[tuple[_Group, ShareDetector], ...]
+    class_shares: tuple[tuple[_Group, ClassShareDetector], ...]
+    ood: tuple[tuple[_Group, ShareDetector], ...]
     subject: str
     false_alarm_rate: float
+    periods: dict[_Kind, tuple[Periods, ...]]
 
 
 class Promotion(Stored):
@@ -143,13 +170,33 @@ class BaselineFile(Stored):
     slice_values: dict[str, tuple[str, ...]]
 
 
+class Acknowledgement(Stored):
+    by: str
+    note: str
+    time: int
+    severity: float
+
+
+class Onset(Stored):
+    detector: int
+    began_at: int
+    raised_at: int
+    effect: float
+    signal: int
+    level: float
+    is_tested: bool
+
+
 class Alarm(Stored):
     kind: _Kind
     finding: str
     next: str
-    raised_at: int
-    group: int
-    effect: float
+    since: str
+    opened_by: str
+    severity: float
+    onset: Onset
+    columns: tuple[str, ...]
+    acknowledgement: Acknowledgement | None
 
 
 class Bucket(Stored):
@@ -159,8 +206,21 @@ class Bucket(Stored):
     sums: list[list[float]]
 
 
+class Seen(Stored):
+    name: str
+    span: int | None
+    signals: list[list[float]]
+
+
 class History(Stored):
     buckets: tuple[Bucket, ...]
+    recent: tuple[Seen, ...]
+
+
+class Observation(Stored):
+    sums: list[list[float]]
+    signals: list[list[float]]
+    span: int | None
 
 
 class CheckpointFile(Stored):
@@ -199,12 +259,13 @@ class Batch(Stored):
     hashes: File | None
     details: File
     outcome: Outcome
-    evidence: dict[_Kind, list[list[float]]]
+    evidence: dict[_Kind, Observation]
     terms: LabelTerms
     unlabelled_rows: int
     first_gap: int | None
     unsettled_since: int | None
     alarms: tuple[Alarm, ...]
+    remarks: dict[_Kind, str]
     withdrawn: bool
 
 
@@ -216,6 +277,8 @@ class Options(Stored):
     bins: int
     resamples: int
     seed: int
+    threshold: float | None
+    costs: tuple[float, float] | None
 
 
 class DetailsFile(Stored):
@@ -265,6 +328,7 @@ class State(Stored):
     baselines: tuple[str, ...]
     alarms: dict[str, tuple[Alarm, ...]] = Field(alias="alarms_by_baseline")
     incidents: dict[str, str]
+    acknowledgements: dict[str, Acknowledgement]
     batches: int
     pending_rows: int
     recent: tuple[RecentBatch, ...]

@@ -1,0 +1,146 @@
+"""Whether the latest batches have moved by more than batches ordinarily do.
+
+Each run of recent batches is compared with all that came before it. Values are clipped first, so
+that a few odd batches cannot pass for a lasting change.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtr
+
+from calibmon.alarms.variation import Series, Variation
+from calibmon.stats.arrays import Array, ratio
+
+ODD = 3.0  # standard deviations
+_FAR = 8.0
+_FAR_BEYOND_THE_ODDEST = 1.5
+_CLIP = 2.5
+_FROM_THE_REFERENCE = 2.0  # standard errors
+_RECOVERY_ERRORS = 4.0
+# These three were set by simulation, as docs/alarms.md says.
+_SPENDING = 2.0
+_FULL_SPENDING_BATCHES = 8
+_PRIOR_FREEDOM = 10
+
+
+@dataclass(frozen=True)
+class Move:
+    signal: int
+    batches: int  # the last so many have moved
+    level: float  # to this distance from the reference
+
+
+class ChangeTest:
+    """Arrays have a row for the last batch, the last two and so on, and a column per signal."""
+
+    def __init__(self, series: Series, direction: int) -> None:
+        self._series, self._direction = series, direction
+        self._columns = np.arange(series.values.shape[1])
+        rough = np.diff(series.values, axis=0) ** 2 * (series.precision[1:] > 0) / 2
+        first = _Split(series, series.values, ratio(rough.sum(0), (series.precision > 0).sum(0)))
+        best = np.abs(first.gap / first.plain_error).argmax(0)
+        self._centre = first.before[best, self._columns]
+        self.variation = Variation.of(series, best + 1)
+        sampling = ratio(np.array(1.0), series.precision, np.inf)
+        self._spread = np.sqrt(self.variation.variance + sampling)
+
+    def lasting(self, level: float) -> Move | None:
+        """Find the likeliest start of a lasting change, if chance `level` a batch rules one in."""
+        split, variation = self._clipped, self.variation
+        error = variation.error(split.weight, split.batches)
+        errors = self._harm(split.gap / np.hypot(error, variation.error(*split.earlier)))
+        moved = (split.after - split.reference) / np.hypot(error, variation.error(*split.known))
+        spending = _SPENDING * np.minimum(_FULL_SPENDING_BATCHES / np.maximum(split.batches, 1), 1)
+        allowed = level * spending / len(self._columns) / (1 if self._direction else 2)
+        fires = stdtr(variation.observed + _PRIOR_FREEDOM, -errors) < allowed
+        fires &= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
+        return self._move(split, np.where(fires, errors, 0)) if fires.any() else None
+
+    def sudden(self) -> Move | None:
+        """Tell whether the last batch alone is far beyond anything ordinary."""
+        deviations = self._harm(self.deviations)
+        oddest = deviations[:-1].max(0, initial=0)
+        is_far = deviations[-1] > np.maximum(
+            _FAR, _FAR_BEYOND_THE_ODDEST * np.minimum(oddest, _FAR)
+        )
+        if not is_far.any():
+            return None
+        return self._move(self._raw, np.where(is_far, deviations[-1], 0)[None])
+
+    def likeliest(self) -> Move:
+        """Find where a change began that the rows have shown already."""
+        split = self._raw
+        is_away = np.sign(split.gap) == np.sign(split.after - split.reference)
+        return self._move(split, self._harm(split.gap / split.plain_error) * is_away)
+
+    def recovered(self, signal: int, level: float, within: int) -> int | None:
+        """Count the fewest last batches that are ordinary again, and clearly short of `level`."""
+        split = self._raw
+        error = self.variation.error(split.weight, split.batches)[:within, signal]
+        distance = np.sign(level) * (split.after - split.reference)[:within, signal]
+        is_back = (abs(level) - distance > _RECOVERY_ERRORS * error) & (distance < 2 * error)
+        return int(is_back.argmax()) + 1 if is_back.any() else None
+
+    @cached_property
+    def deviations(self) -> Array:
+        """Return each period's and batch's distance from the usual, in standard deviations."""
+        return (self._series.values - self._centre) / self._spread
+
+    def oddest_signal(self) -> tuple[int, float]:
+        deviations = self._harm(self.deviations[-1])
+        return int(deviations.argmax()), float(deviations.max())
+
+    def mean_of_last(self, batches: int) -> Array | None:
+        """Average the signals by their rows, unless those of some batch are unknown."""
+        values, precision = self._series.values[-batches:], self._series.precision[-batches:]
+        if batches > self._series.batches or not precision.any(0).all():
+            return None
+        return np.average(values, axis=0, weights=precision)
+
+    @cached_property
+    def _raw(self) -> "_Split":
+        return _Split(self._series, self._series.values, self.variation.variance)
+
+    @cached_property
+    def _clipped(self) -> "_Split":
+        reach = _CLIP * self._spread
+        values = np.clip(self._series.values, self._centre - reach, self._centre + reach)
+        return _Split(self._series, values, self.variation.variance)
+
+    def _harm(self, change: Array) -> Array:
+        return change * self._direction if self._direction else np.abs(change)
+
+    def _move(self, split: "_Split", strength: Array) -> Move:
+        window, signal = map(int, np.unravel_index(strength.argmax(), strength.shape))
+        level = split.after[window, signal] - split.reference[signal]
+        return Move(signal, window + 1, float(level))
+
+
+class _Split:
+    """Holds the means of each run of recent batches, and of all that came before it."""
+
+    def __init__(self, series: Series, values: Array, variance: Array) -> None:
+        weights, start = series.weights(variance), series.periods
+        parts = np.array([weights, weights * values, series.precision > 0])
+        recent, known = np.cumsum(parts[:, start:][:, ::-1], axis=1), parts[:, :start].sum(1)
+        if not start:
+            known = _as_batches(series, variance)
+        earlier = known[:, None] + recent[:, -1:] - recent
+        self.weight, self.batches = recent[0], recent[2]
+        self.earlier, self.known = (earlier[0], earlier[2]), (known[0], known[2])
+        self.after, self.before, self.reference = (
+            ratio(each[1], each[0]) for each in (recent, earlier, known)
+        )
+        self.gap = self.after - self.before
+        one = np.array(1.0)
+        self.plain_error = np.sqrt(ratio(one, recent[0], np.inf) + ratio(one, earlier[0], np.inf))
+
+
+def _as_batches(series: Series, variance: Array) -> Array:
+    """Take a reference without periods for as many batches as its rows would fill."""
+    typical = ratio(series.precision.sum(0), (series.precision > 0).sum(0))
+    batches = np.maximum(ratio(series.reference_precision, typical), 1)
+    weight = 1 / (1 / series.reference_precision + variance / batches)
+    return np.array([weight, np.zeros_like(weight), batches])

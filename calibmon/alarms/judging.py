@@ -1,0 +1,154 @@
+"""One kind's history, put to both tests: do the rows differ, and by more than batches do?"""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibmon.alarms.alarm import Onset
+from calibmon.alarms.change import ODD, ChangeTest, Move
+from calibmon.alarms.detector import Kind, WindowTests
+from calibmon.alarms.history import History
+from calibmon.alarms.rules import AlarmRules
+from calibmon.alarms.variation import Series
+from calibmon.stats.arrays import Array
+from calibmon.stats.grouping import WHOLE
+
+_BATCHES_PER_BUDGET = 365
+# Each kind's share of the budget: for all rows, and for all slices' groups together.
+_SHARES: dict[Kind, tuple[float, float]] = {
+    "calibration": (0.4, 0.1),
+    "performance": (0.1, 0.05),
+    "confidence": (0.15, 0.0),
+    "ood": (0.15, 0.05),
+}
+_SLICE_MARGIN = 2
+# An alarm clears well below where it opens, so that a borderline change is one incident.
+_RECOVERY_MARGIN = 0.75
+_RECOVERY_ERRORS = 3
+_NOTICED = 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    detector: int
+    move: Move
+    window: int  # the longest that holds only batches since the change, if one fires
+    is_tested: bool  # against ordinary variation
+
+
+class Judge:
+    """Works each test out once, and only when it is asked for."""
+
+    def __init__(self, rules: AlarmRules, kind: Kind, history: History) -> None:
+        self.rules, self.kind, self.history = rules, kind, history
+        self.detectors = rules.detectors(kind)
+        self.whole = [at for at, (group, _) in enumerate(self.detectors) if group == WHOLE]
+        self.slices = list(range(len(self.whole), len(self.detectors)))
+        self.windows, self.sizes = history.windows(), history.sizes()
+        self._tests: dict[int, WindowTests] = {}
+        self._changes: dict[int, ChangeTest] = {}
+
+    def finding(self) -> Finding | None:
+        """Find the first change in all rows, or else the strongest in a slice."""
+        if found := next(filter(None, map(self._finding, self.whole)), None):
+            return found
+        in_slices = filter(None, map(self._finding, self.slices))
+        return max(in_slices, key=self._strength, default=None)
+
+    def recovered(self, onset: Onset) -> int | None:
+        """Count the fewest last batches that are fine, and clearly better than the incident."""
+        index, within = onset.detector, self.history.last_number - onset.raised_at
+        found = self.detectors[index][1].test_recovery(self.windows[:, index])
+        is_better = onset.effect - found.effect > _RECOVERY_ERRORS * found.error
+        is_fine = is_better & (found.effect < _RECOVERY_MARGIN * self.material(index))
+        if onset.is_tested:
+            batches = self.change(index).recovered(onset.signal, onset.level, within)
+            if batches is not None and is_better[np.searchsorted(self.sizes[:-1], batches)]:
+                return batches
+            # Rows that are fine for this long are no lucky run, whatever the level was.
+            is_fine &= self.sizes >= 30
+        is_fine &= self.sizes <= within
+        return int(self.sizes[is_fine.argmax()]) if is_fine.any() else None
+
+    def firing(self, index: int) -> Array:
+        """Tell in which windows the rows differ materially. The union bound holds the rate."""
+        ranks = np.arange(1, len(self.windows) + 1)
+        if not self.detectors[index][1].could_alarm(self.windows[:, index], self._level(index)):
+            return ranks < 0
+        found = self.tests(index)
+        is_clear = found.p_value < self._level(index) / (ranks * (ranks + 1))
+        return is_clear & (found.effect >= self.material(index))
+
+    def stands_out(self, index: int) -> bool:
+        """Tell whether the last batch's rows, taken as independent, differ materially."""
+        if not self.detectors[index][1].could_alarm(self.windows[:1, index], _NOTICED):
+            return False
+        found = self.tests(index)
+        return bool(found.p_value[0] < _NOTICED and found.effect[0] >= self.material(index))
+
+    def odd_signal(self, index: int) -> tuple[str, float] | None:
+        """Name the last batch's oddest signal, with its standard deviations, if it is odd."""
+        signal, deviations = self.change(index).oddest_signal()
+        is_odd = deviations >= ODD or not self.change(index).variation.is_evident
+        return (self.detectors[index][1].signal_names[signal], deviations) if is_odd else None
+
+    def material(self, index: int) -> float:
+        """A slice must move further, since it holds only some of the rows."""
+        return self.detectors[index][1].material * (1 if index in self.whole else _SLICE_MARGIN)
+
+    def tests(self, index: int) -> WindowTests:
+        if index not in self._tests:
+            self._tests[index] = self.detectors[index][1].test(self.windows[:, index])
+        return self._tests[index]
+
+    def change(self, index: int) -> ChangeTest:
+        if index not in self._changes:
+            direction = self.detectors[index][1].direction
+            self._changes[index] = ChangeTest(self._series(index), direction)
+        return self._changes[index]
+
+    def _finding(self, index: int) -> Finding | None:
+        if not (firing := self.firing(index)).any():
+            return None
+        change = self.change(index)
+        is_tested = change.variation.is_evident
+        move = change.lasting(self._level(index)) or change.sudden() if is_tested else None
+        if not is_tested:
+            move = change.likeliest()
+        if move is None:
+            return None
+        within = firing & (self.sizes <= move.batches)
+        window = int(np.flatnonzero(within)[-1] if within.any() else firing.argmax())
+        # Both tests must speak of about the same batches.
+        if is_tested and self.sizes[window] > 2 * move.batches:
+            return None
+        return Finding(index, move, window, is_tested)
+
+    def _strength(self, finding: Finding) -> float:
+        found = self.tests(finding.detector)
+        return float(found.effect[finding.window] / found.error[finding.window])
+
+    def _level(self, index: int) -> float:
+        """Return the chance of a false alarm that a detector may take at each batch."""
+        of_whole, of_slices = _SHARES[self.kind]
+        share = of_whole / len(self.whole) if index in self.whole else of_slices / len(self.slices)
+        return share * self.rules.false_alarm_rate / _BATCHES_PER_BUDGET
+
+    def _series(self, index: int) -> Series:
+        """Put the reference's periods that are most like the batches in length before these."""
+        known, recent = self.detectors[index][1].reference_precision, self.history.recent[::-1]
+        spans = [each.span for each in recent if each.span]
+        unit, earlier = statistics.median(spans) if spans else 1, []
+        if spans and (lengths := self.rules.periods.get(self.kind)):
+            periods = min(lengths, key=lambda each: abs(math.log(each.span / unit)))
+            if earlier := [own[index] for own in periods.signals if own[index]]:
+                unit = periods.span
+        absent = [0.0] * 2 * len(known)
+        rows = earlier + [(each.signals and each.signals[index]) or absent for each in recent]
+        values, precision = np.split(np.array(rows), 2, axis=1)
+        # A long batch averages over periods, but seasons keep it from doing so in full.
+        relative = [1.0] * len(earlier) + [(each.span or unit) / unit for each in recent]
+        lengths_ = np.sqrt(np.maximum(relative, 1))[:, None]
+        return Series(values, precision, lengths_, len(earlier), known)

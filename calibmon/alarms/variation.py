@@ -1,0 +1,101 @@
+"""How much batches ordinarily differ, beyond what the sampling of their rows explains.
+
+It is learned from differences between batches that are close in time. A step touches only the
+pairs that straddle it, and a slow drift adds little to any, so a real change is not learned.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibmon.stats.arrays import Array, ratio
+
+LEAST_BATCHES = 10
+_LAGS = 10
+_CLIP = 3.0  # standard deviations, beyond which a difference teaches no more
+_CLIPPED_VARIANCE = 0.995  # of a standard normal value
+_ROUNDS = 3
+_EVIDENT_ERRORS = 2.0
+_MOST_CORRELATION = 0.9
+
+
+@dataclass(frozen=True)
+class Series:
+    """Holds one detector's signals in the order of time: the reference's periods, then batches."""
+
+    values: Array  # periods and batches x signals
+    precision: Array  # one over the sampling variance; 0 where a signal is absent
+    lengths: Array  # a column: as how many ordinary batches each counts
+    periods: int  # how many of the rows are the reference's
+    reference_precision: Array
+
+    @property
+    def batches(self) -> int:
+        return len(self.values) - self.periods
+
+    def weights(self, between: Array) -> Array:
+        """Return one over each value's variance, given that between batches."""
+        return self.precision / (1 + self.precision * between / self.lengths)
+
+
+@dataclass(frozen=True)
+class Variation:
+    """Holds a value for each signal."""
+
+    variance: Array  # between batches
+    correlation: Array  # of that part, from one batch to the next
+    observed: Array  # how many periods and batches have the signal
+    excess: Array  # by how many standard errors differences exceed the sampling error
+
+    @classmethod
+    def of(cls, series: Series, step: Array) -> "Variation":
+        """Learn from all pairs but those that straddle the last `step` batches' start."""
+        rows = np.arange(len(series.values))[:, None]
+        stretch = (rows >= series.periods) + (rows >= len(rows) - step).astype(int)
+        earlier = rows.T - np.arange(1, _LAGS + 1)[:, None]  # lags x rows
+        before, present = np.maximum(earlier, 0), series.precision > 0
+        is_pair = (earlier >= 0)[:, :, None] & (stretch[before] == stretch)
+        is_pair &= present[before] & present
+        sampling = ratio(np.array(1.0), series.precision, 1.0)
+        squared = (series.values[before] - series.values) ** 2
+        noise, reach = sampling[before] + sampling, 1 / series.lengths[before] + 1 / series.lengths
+
+        def estimates(variance: Array, clip: float) -> tuple[Array, Array]:
+            """Return each lag's weighted sum of variance estimates, and their weight."""
+            expected = noise + reach * variance
+            weights = is_pair * reach / expected**2
+            seen = np.minimum(squared, clip**2 * expected) / _CLIPPED_VARIANCE
+            return (weights * (seen - noise)).sum(1), (weights * reach).sum(1)
+
+        pairs = is_pair.sum((0, 1))
+        variance = ratio((is_pair * squared / reach).sum((0, 1)), pairs)
+        for _ in range(_ROUNDS):
+            sums, weights = estimates(variance, _CLIP)
+            variance = np.maximum(ratio(sums.sum(0), weights.sum(0)), 0)
+        # Neighbours that are alike differ by less than the whole variance.
+        pooled, adjacent, lags = variance, ratio(sums[0], weights[0]), np.arange(1, _LAGS + 1)
+        for _ in range(_ROUNDS):
+            correlation = np.clip(1 - ratio(adjacent, variance, 1.0), 0, _MOST_CORRELATION)
+            apart = (weights * (1 - correlation ** lags[:, None])).sum(0)
+            variance = pooled * ratio(weights.sum(0), apart)
+        observed = present.sum(0)
+        dispersion = ratio((is_pair * np.minimum(squared / noise, 25)).sum((0, 1)), pairs)
+        # Wilson and Hilferty's cube root makes a mean square about normal.
+        excess = (np.cbrt(dispersion) - 1) * np.sqrt(4.5 * observed)
+        return cls(variance, correlation, observed, excess)
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.observed.max() >= LEAST_BATCHES)
+
+    @property
+    def is_evident(self) -> bool:
+        """Tell whether batches differ more than samples of independent rows would."""
+        bar = np.sqrt(_EVIDENT_ERRORS**2 + 2 * np.log(len(self.excess)))
+        return self.is_known and bool((self.excess > bar).any())
+
+    def error(self, weight: Array, batches: Array) -> Array:
+        """Return the standard error of a mean of this weight over so many consecutive batches."""
+        rho, count = self.correlation, np.maximum(batches, 1)
+        alike = 2 * rho / (1 - rho) * (1 - (1 - rho**count) / (count * (1 - rho)))
+        return np.sqrt(ratio(np.array(1.0), weight, np.inf) + self.variance * alike / count)
