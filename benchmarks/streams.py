@@ -45,13 +45,12 @@ class World:
         days = np.arange(units) // 1_000
         if self.day_spread:
             true += random.normal(0, self.day_spread, days[-1] + 1)[days]
-        clusters = days if self.day_spread else np.arange(units)
         labels = (random.random(units) < expit(true)).astype(np.int64)
         unit_rows = Predictions(
             torch.from_numpy(predicted)[:, None],
             SCALE,
             labels,
-            clusters=clusters.astype(np.uint64) if self.cluster_rows or self.day_spread else None,
+            clusters=np.arange(units, dtype=np.uint64) if self.cluster_rows else None,
             slices={"group": pd.Categorical(group)} if self.groups else {},
             novelty=random.random(units) + (random.random(units) < self.ood),
         )
@@ -89,4 +88,6 @@ class Stream:
         return after(self._rules, self._state, evidence, f"batch {self._position + 1}").state
 
     def run(self, world: World, rows: int, batches: int) -> AlarmState:
-        return [self.add(world, rows) for _ in range(batches)][-1]
+        for _ in range(batches):
+            self.add(world, rows)
+        return self._state

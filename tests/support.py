@@ -158,6 +158,11 @@ def watch(frame, name="batch.csv", options=""):
     return cli(f"watch --batch {shlex.quote(name)} {options}")
 
 
+def is_timeless(metric):
+    """The estimated accuracy's record and interval are those known when the batch was measured."""
+    return "estimated_accuracy" not in metric or metric.endswith("_error")
+
+
 def as_known(line):
     """The line that the same rows give when they come again."""
     return line | {"new": False, "known_rows": line["metrics"]["rows"]}

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from benchmarks.streams import Stream, World
 from calibmon.alarms.calibration import CalibrationDetector
+from calibmon.alarms.evidence import Observation
 from calibmon.alarms.history import History
 from calibmon.stats.grouping import WHOLE
 from calibmon.stats.measure import Summaries
+from calibmon.stats.options import Options
 from calibmon.stats.summary import summarise
 
 
@@ -38,8 +40,8 @@ def test_unchanged_streams_stay_quiet(world):
     ("world", "kind", "words"),
     [
         (World(slope=0.7), "calibration", "slope has gone from"),
-        (World(intercept=0.4), "calibration", "too low"),
-        (World(intercept=-0.4), "calibration", "too high"),
+        (World(intercept=0.4), "calibration", "under-predicts"),
+        (World(intercept=-0.4), "calibration", "over-predicts"),
         (World(ood=0.05), "ood", "unlike the reference"),
         (World(spread=2.5), "confidence", "drifted up"),
     ],
@@ -53,7 +55,7 @@ def test_a_change_alarms_soon_names_its_start_and_clears(world, kind, words):
         delays.append(next(n for n in range(1, 30) if kind in kinds(stream.add(world, 1000))))
         (alarm,) = (each for each in stream.run(world, 1000, 2).alarms if each.kind == kind)
         assert words in alarm.message and "Next: " in alarm.message
-        assert alarm.raised_at == 6 + delays[-1]
+        assert alarm.onset.raised_at == 6 + delays[-1]
         starts.append(any(f"since batch {position}." in alarm.message for position in (6, 7, 8)))
         assert not stream.run(World(), 1000, 12).alarms
     assert np.median(delays) <= (1 if kind == "ood" else 3)
@@ -88,7 +90,7 @@ def test_a_rare_event_whose_odds_double_alarms():
         .add(World(mean=-4.9, spread=0.8, intercept=0.7), 50_000)
         .alarms
     )
-    assert "too low" in alarm.message and "--method intercept" in alarm.message
+    assert "under-predicts" in alarm.message and "--method intercept" in alarm.message
 
 
 def test_one_bad_slice_is_found_and_named():
@@ -100,8 +102,8 @@ def test_one_bad_slice_is_found_and_named():
 @given(st.integers(0, 10**6), st.floats(-1, 1), st.sampled_from([(1, 1), (0.2, 0.2), (0.7, 1)]))
 def test_the_quick_bound_hides_no_finding(seed, shift, coverage):
     random, world = np.random.default_rng(seed), World(intercept=shift, coverage=coverage)
-    detector = CalibrationDetector.of(summarise(World().draw(2000, random), 12))
-    batches = [Summaries.of(world.draw(500, random), 12) for _ in range(4)]
+    detector = CalibrationDetector.of(summarise(World().draw(2000, random), Options()))
+    batches = [Summaries.of(world.draw(500, random), Options()) for _ in range(4)]
     windows = np.cumsum([detector.evidence(each, WHOLE) for each in batches], axis=0)
     found = detector.test(windows)
     material = found.p_value[found.effect >= detector.material]
@@ -112,7 +114,7 @@ def test_the_quick_bound_hides_no_finding(seed, shift, coverage):
 def test_history_is_small_and_its_windows_are_exact_sums(count):
     history = History()
     for position in range(1, count + 1):
-        history = history.with_batch([[1.0, position]], str(position))
+        history = history.with_batch(Observation([[1.0, position]], [], None), str(position))
     assert len(history.buckets) <= 24
     for index, ((batches, total),) in enumerate(history.windows()):
         first = int(history.start_of(index))

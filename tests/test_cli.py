@@ -29,6 +29,7 @@ def test_init_and_watch(client, monitor, lender):
             "verdict",
             "new",
             "known_rows",
+            "remarks",
         ],
     )
     expected = calibmon.assess(
@@ -50,7 +51,7 @@ def test_init_and_watch(client, monitor, lender):
     files = {each.path for each in client.list_artifacts(run.info.run_id)}
     assert {"report.html", "reliability.png", "confidence.png", "novelty.png"} <= files
     stored = pd.read_parquet(client.download_artifacts(run.info.run_id, "data/rows.parquet"))
-    assert set(stored) == {"row", "id", "label", "scores", "novelty"}
+    assert set(stored) == {"row", "id", "label", "scores", "novelty", "reach"}
     assert [
         (m.step, m.value) for m in client.get_metric_history(root.info.run_id, "calibmon/ece")
     ] == [(1, line["metrics"]["ece"])]
@@ -61,18 +62,21 @@ def test_a_batch_without_labels_in_words(monitor):
     shown = cli("watch --batch new.csv", as_json=False)
     assert shown.status == 0
     assert "1,000 rows, no labels; positive class 'default'" in shown.output
-    assert "Estimated accuracy" in shown.output and len(shown.output.splitlines()) < 12
+    assert "Estimated accuracy" in shown.output and len(shown.output.splitlines()) < 13
     assert cli("watch --batch new.csv").one["undefined"]["ece"] == "no row has a label"
 
 
 def test_an_alarm_exits_3_and_shows_in_status(monitor):
     watched = watch(loans(2000, seed=2, shift=1))
     assert (watched.status, watched.one["status"]) == (3, "alarm")
-    (alarm,) = watched.one["alarms"]
-    assert alarm["kind"] == "calibration"
-    assert "too low" in alarm["message"] and "since batch.csv" in alarm["message"]
+    alarm = (alarms := watched.one["alarms"])[0]
+    assert (alarm["kind"], alarm["since"], alarm["opened_by"]) == (
+        "calibration",
+        *["batch.csv"] * 2,
+    )
+    assert "under-predicts" in alarm["message"] and alarm["message"].endswith(alarm["next"])
     status = cli("status")
-    assert (status.status, status.one["alarms"], status.one["batches"]) == (3, [alarm], 1)
+    assert (status.status, status.one["alarms"], status.one["batches"]) == (3, alarms, 1)
     assert "workflowType=machine_learning" in cli("status", as_json=False).output
 
 

@@ -75,7 +75,7 @@ def test_a_rare_event_whose_odds_double(random):
     )
     reports = [calibmon.assess(labels, probabilities=p) for labels, p in samples]
     assert all(report.metrics["ece"] < 0.013 for report in reports)
-    assert all("too low overall" in report.diagnosis.summary for report in reports)
+    assert all("under-predicts the risk of" in report.diagnosis.summary for report in reports)
     methods = [report.diagnosis.method for report in reports]
     assert methods.count("intercept") >= 18 and "temperature" not in methods
 
@@ -107,7 +107,7 @@ def test_an_overconfident_multiclass_model(random):
     labels, logits = multiclass(random, 3000, temperature=2)
     found = calibmon.assess(labels, logits=logits).diagnosis
     assert found.method == "temperature"
-    assert found.summary.startswith("Confidence is too high")
+    assert found.summary.startswith("The model over-predicts its own accuracy")
 
 
 @pytest.mark.parametrize(("rows", "mean"), [(300, -1), (2000, -5)])

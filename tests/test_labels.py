@@ -28,7 +28,10 @@ def labels(frame, name="labels.csv", options=""):
 def state(client, name="loans"):
     status = cli(f"status --monitor {name}").one
     runs = [
-        (run.data.metrics, run.data.tags["calibmon.status"])
+        (
+            {k: v for k, v in run.data.metrics.items() if is_timeless(k)},
+            run.data.tags["calibmon.status"],
+        )
         for run in runs_of(client, name, "batch")
     ]
     return status["alarms"], status["pending_rows"], runs

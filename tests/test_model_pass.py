@@ -63,7 +63,7 @@ class Watched:
         logits = spec.correction.uncorrected_logits(found.views.scores)
         profile, _ = fit_profile(found.views.view, logits, numeric_names(found.columns), None, 0)
         correction = spec.correction.then("platt", 0.5, (0.0, 0.3, -0.2, 0.1))
-        self.job = Job(0, replace(spec, correction=correction), profile, bins=OPTIONS.bins)
+        self.job = Job(0, replace(spec, correction=correction), profile, options=OPTIONS)
 
     def rows(self, count, values=None):
         values = self.random.normal(size=(count, WIDTH)).astype("f4") if values is None else values

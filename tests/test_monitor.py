@@ -90,7 +90,7 @@ def test_every_monitor_is_listed_worst_first(client, saved):
         ["gone", "error"],
         ["calm", "ok"],
     ]
-    assert table.loc[0, "alarms"] == "calibration" and "restore" in table.loc[1, "reason"]
+    assert table.loc[0, "alarms"].startswith("calibration") and "restore" in table.loc[1, "reason"]
     listed = cli("status --all")
     assert (listed.status, listed.lines[0]) == (3, cli("status --monitor loud").one)
     assert "in alarm: 1" in cli("status --all", as_json=False).output
@@ -139,7 +139,11 @@ def as_seen(monitor):
     status = monitor.status()
     history = monitor.history().drop(columns="run_id")
     alarms = [alarm.message for alarm in status.alarms]
-    return history[sorted(history)], (alarms, status.batches, status.pending_rows)
+    return history[sorted(filter(is_timeless, history))], (
+        alarms,
+        status.batches,
+        status.pending_rows,
+    )
 
 
 @pytest.mark.parametrize("seed", range(2))

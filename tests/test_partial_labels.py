@@ -90,7 +90,7 @@ def test_an_audit_alarms_as_soon_as_its_rows_alone_would_and_clears():
 
 def test_a_finding_that_holds_however_the_rest_fall_alarms():
     (alarm,) = Stream(World(), 0).add(World(coverage=(0.6, 1), intercept=2), 3000).alarms
-    assert "too low" in alarm.message
+    assert "under-predicts" in alarm.message
 
 
 @pytest.mark.parametrize("coverage", [*BIASED, (0, 1)])

@@ -33,4 +33,4 @@ def test_nothing_is_sent_but_to_the_webhook(logged):
         "recalibrate --method auto",
     ]
     assert [finish(start(each, env=environment)).status for each in commands] == [0, 3, 0]
-    assert Path("attempts.txt").read_text().splitlines() == [str(("127.0.0.1", port))]
+    assert set(Path("attempts.txt").read_text().splitlines()) == {str(("127.0.0.1", port))}

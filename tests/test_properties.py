@@ -107,10 +107,12 @@ def test_summaries_of_chunks_add_up(case, step):
         labels,
         clusters=random.integers(9, size=len(labels)).astype(np.uint64),
     )
-    chunks = [summarise(whole.take(slice(at, at + step)), 12) for at in range(0, len(labels), step)]
+    chunks = [
+        summarise(whole.take(slice(at, at + step)), Options()) for at in range(0, len(labels), step)
+    ]
     at_once, added = (
         Metrics(s, scale, Options(12, 200, 0)).report().metrics
-        for s in (summarise(whole, 12), add_up(chunks))
+        for s in (summarise(whole, Options()), add_up(chunks))
     )
     assert added == approx(at_once, rel=1e-5, abs=1e-6)
 

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from calibmon.alarms import partial_labels
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
-from calibmon.alarms.detector import Window, WindowTests
+from calibmon.alarms.detector import OF_THE_SHIFT, WITH_LABELS, SignalSpec, Window, WindowTests
 from calibmon.alarms.line_test import (
     LIKE_ROWS,
     SCORE,
@@ -32,6 +32,7 @@ from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 
 _LEAST_OF_EACH_OUTCOME = 10
+_LARGEST_TILT = 2  # A batch whose outcomes nearly separate can have any slope.
 
 # A batch's evidence has four parts, so that a window can weigh partly labelled batches together.
 _TRUSTED = slice(0, WIDTH)  # the sums of labels that count as they are
@@ -46,7 +47,6 @@ class CalibrationDetector:
 
     material: ClassVar[float] = 0.15  # root mean square, in log-odds
     direction: ClassVar[int] = 0
-    signal_names: ClassVar[tuple[str, ...]] = ("the shift in log-odds", "the calibration slope")
 
     intercept: float
     slope: float
@@ -77,8 +77,11 @@ class CalibrationDetector:
         return replace(detector, information=information, correlation=correlation)
 
     @property
-    def reference_precision(self) -> Array:
-        return _precisions(np.array(self.information))
+    def signal_specs(self) -> tuple[SignalSpec, ...]:
+        shift, tilt = _precisions(np.array(self.information))
+        return SignalSpec("the shift", shift, OF_THE_SHIFT), SignalSpec(
+            "the slope", tilt, WITH_LABELS, pools=False, bound=_LARGEST_TILT
+        )
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         summary = summaries.by_group[group]

@@ -4,25 +4,25 @@ Each run of recent batches is compared with all that came before it. Values are 
 that a few odd batches cannot pass for a lasting change.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtr
 
-from calibmon.alarms.variation import Series, Variation
+from calibmon.alarms.variation import Series, Variation, inflation
 from calibmon.stats.arrays import Array, ratio
 
 ODD = 3.0  # standard deviations
-_FAR = 8.0
+_FAR = 10.0  # for one batch; a run of them needs this over the root of its length
 _FAR_BEYOND_THE_ODDEST = 1.5
-_CLIP = 2.5
+_JUMP_PER_UNREST = 15
+_LONGEST_SPELL = 7  # batches
 _FROM_THE_REFERENCE = 2.0  # standard errors
 _RECOVERY_ERRORS = 4.0
-# These three were set by simulation, as docs/alarms.md says.
-_SPENDING = 2.0
-_FULL_SPENDING_BATCHES = 8
-_PRIOR_FREEDOM = 10
+_MOST_AS_BATCHES = 30
+_FULL_SPENDING_BATCHES = 6  # Longer runs lose little by a higher bar.
+_PRIOR_FREEDOM = 10  # Without it a monitor would be blind until it has seen dozens of batches.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class ChangeTest:
     def __init__(self, series: Series, direction: int) -> None:
         self._series, self._direction = series, direction
         self._columns = np.arange(series.values.shape[1])
+        cautions = np.array([astuple(spec.caution) for spec in series.specs]).T
+        self._clip, self._spending, self._least_correlation, self._least_jump = cautions
         rough = np.diff(series.values, axis=0) ** 2 * (series.precision[1:] > 0) / 2
         first = _Split(series, series.values, ratio(rough.sum(0), (series.precision > 0).sum(0)))
         best = np.abs(first.gap / first.plain_error).argmax(0)
@@ -46,28 +48,47 @@ class ChangeTest:
         sampling = ratio(np.array(1.0), series.precision, np.inf)
         self._spread = np.sqrt(self.variation.variance + sampling)
 
-    def lasting(self, level: float) -> Move | None:
-        """Find the likeliest start of a lasting change, if chance `level` a batch rules one in."""
+    def lasting(self, level: float, is_material: Array) -> Move | None:
+        """Find the likeliest start of a lasting change, among the runs that `is_material` marks.
+
+        `level` is the chance of a false alarm that may be taken at each batch.
+        """
+        errors, chances = self.lasting_tests()
+        fires = (chances < level) & is_material[:, None]
+        return self._move(self._clipped, errors * fires) if fires.any() else None
+
+    def lasting_tests(self) -> tuple[Array, Array]:
+        """Return each run's gap in standard errors, and a p-value that allows for the search."""
         split, variation = self._clipped, self.variation
         error = variation.error(split.weight, split.batches)
+        if variation.is_evident:
+            spell = inflation(self._least_correlation, split.batches)
+            error = np.maximum(error, np.sqrt(ratio(1 + spell, split.weight, np.inf)))
         errors = self._harm(split.gap / np.hypot(error, variation.error(*split.earlier)))
         moved = (split.after - split.reference) / np.hypot(error, variation.error(*split.known))
-        spending = _SPENDING * np.minimum(_FULL_SPENDING_BATCHES / np.maximum(split.batches, 1), 1)
-        allowed = level * spending / len(self._columns) / (1 if self._direction else 2)
-        fires = stdtr(variation.observed + _PRIOR_FREEDOM, -errors) < allowed
-        fires &= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
-        return self._move(split, np.where(fires, errors, 0)) if fires.any() else None
+        errors *= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
+        searched = np.maximum(split.batches / _FULL_SPENDING_BATCHES, 1) ** 2 * len(self._columns)
+        tails = stdtr(variation.observed + _PRIOR_FREEDOM, -errors) * (1 if self._direction else 2)
+        return errors, tails * searched / self._spending
 
-    def sudden(self) -> Move | None:
-        """Tell whether the last batch alone is far beyond anything ordinary."""
-        deviations = self._harm(self.deviations)
-        oddest = deviations[:-1].max(0, initial=0)
-        is_far = deviations[-1] > np.maximum(
-            _FAR, _FAR_BEYOND_THE_ODDEST * np.minimum(oddest, _FAR)
+    def far(self, is_material: Array, unrest: float) -> Move | None:
+        """Find the longest short run in which every batch is far beyond anything ordinary.
+
+        `unrest` is how much the scores vary between batches. The calmer they are, the less can a
+        jump be an odd day.
+        """
+        least_jump = np.minimum(self._least_jump, _JUMP_PER_UNREST * unrest)
+        lengths = np.arange(1, min(self._series.batches, _LONGEST_SPELL + 1) + 1)[:, None]
+        sign = self._direction or np.sign(self.deviations[-1])
+        deviations, jumps = (
+            np.minimum.accumulate(sign * each[::-1][: len(lengths)])
+            for each in (self.deviations, self._series.values - self._centre)
         )
-        if not is_far.any():
-            return None
-        return self._move(self._raw, np.where(is_far, deviations[-1], 0)[None])
+        oddest = self._harm(self.deviations[:-1]).max(0, initial=0).clip(max=_FAR)
+        bar = np.where(lengths == 1, np.maximum(_FAR_BEYOND_THE_ODDEST * oddest, _FAR), _FAR)
+        is_far = (deviations > bar / np.sqrt(lengths)) & is_material[: len(lengths), None]
+        is_far &= (jumps > least_jump) | (lengths > _LONGEST_SPELL)
+        return self._move(self._raw, is_far * deviations * lengths) if is_far.any() else None
 
     def likeliest(self) -> Move:
         """Find where a change began that the rows have shown already."""
@@ -80,7 +101,8 @@ class ChangeTest:
         split = self._raw
         error = self.variation.error(split.weight, split.batches)[:within, signal]
         distance = np.sign(level) * (split.after - split.reference)[:within, signal]
-        is_back = (abs(level) - distance > _RECOVERY_ERRORS * error) & (distance < 2 * error)
+        reach = _FROM_THE_REFERENCE * np.hypot(error, self.variation.error(*split.known)[signal])
+        is_back = (abs(level) - distance > _RECOVERY_ERRORS * error) & (distance < reach)
         return int(is_back.argmax()) + 1 if is_back.any() else None
 
     @cached_property
@@ -105,7 +127,7 @@ class ChangeTest:
 
     @cached_property
     def _clipped(self) -> "_Split":
-        reach = _CLIP * self._spread
+        reach = self._clip * self._spread
         values = np.clip(self._series.values, self._centre - reach, self._centre + reach)
         return _Split(self._series, values, self.variation.variance)
 
@@ -141,6 +163,8 @@ class _Split:
 def _as_batches(series: Series, variance: Array) -> Array:
     """Take a reference without periods for as many batches as its rows would fill."""
     typical = ratio(series.precision.sum(0), (series.precision > 0).sum(0))
-    batches = np.maximum(ratio(series.reference_precision, typical), 1)
-    weight = 1 / (1 / series.reference_precision + variance / batches)
+    precision = np.array([spec.reference_precision for spec in series.specs])
+    most = [_MOST_AS_BATCHES if spec.pools else 1 for spec in series.specs]
+    batches = np.clip(ratio(precision, typical), 1, most)
+    weight = 1 / (1 / precision + variance / batches)
     return np.array([weight, np.zeros_like(weight), batches])

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from calibmon.alarms.clustering import correlation_in, effective_rows
-from calibmon.alarms.detector import Window, WindowTests, share_signals
+from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
 from calibmon.alarms.distribution import SEE_THE_INPUTS
 from calibmon.alarms.shares import deviance_of_shares
 from calibmon.stats.arrays import Array, ratio
@@ -54,12 +54,9 @@ class ClassShareDetector:
         return cls(starts, names, tuple(shares.tolist()), rows, correlation)
 
     @property
-    def signal_names(self) -> tuple[str, ...]:
-        return tuple(f"the share of rows predicted as {name}" for name in self.names)
-
-    @property
-    def reference_precision(self) -> Array:
-        return np.full(len(self.shares), 4 * self.effective_rows)
+    def signal_specs(self) -> tuple[SignalSpec, ...]:
+        names = (f"the share of rows predicted as {name}" for name in self.names)
+        return tuple(SignalSpec(name, 4 * self.effective_rows, WITHOUT_LABELS) for name in names)
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         if (seen := summaries.by_group[group].confidence) is None:

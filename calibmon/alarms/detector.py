@@ -1,5 +1,6 @@
 """What every test behind an alarm has in common."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -32,6 +33,33 @@ class Window:
     signals: Array | None  # their mean; None if some batch has none
 
 
+@dataclass(frozen=True)
+class Caution:
+    """Says how readily a signal may show a lasting change. The values were set on real streams."""
+
+    clip: float  # standard deviations, beyond which one batch counts no more
+    spending: float  # times the level that a test on independent rows has
+    least_correlation: float  # that is assumed from one batch to the next
+    least_jump: float  # that a few batches must make to alarm, however calm the others were
+
+
+# The shift is the commonest harm, and gets most of the budget.
+OF_THE_SHIFT = Caution(3.0, 16, 0, 0)
+WITH_LABELS = Caution(2.5, 1, 0, 0)
+# Inputs have spells, such as a week of holidays, and drift in them is not yet harm. The jump is an
+# angle: from 1% of rows to about 80%.
+WITHOUT_LABELS = Caution(2.5, 1, 0.6, 1.0)
+
+
+@dataclass(frozen=True)
+class SignalSpec:
+    name: str
+    reference_precision: float  # one over its sampling variance on the whole reference
+    caution: Caution
+    pools: bool = True  # the figure of many batches' rows together is about the batches' mean
+    bound: float = math.inf  # that the tests hold its values within
+
+
 class Detector(Protocol):
     """Compares one group of rows with the same group of the reference.
 
@@ -48,12 +76,8 @@ class Detector(Protocol):
         """Return 1 if only a rise of a signal can be harm, -1 if only a fall can, and else 0."""
 
     @property
-    def signal_names(self) -> tuple[str, ...]:
-        """Return the words for each signal."""
-
-    @property
-    def reference_precision(self) -> Array:
-        """Return one over the sampling variance of each signal on the whole reference."""
+    def signal_specs(self) -> tuple[SignalSpec, ...]:
+        """Describe each signal."""
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         """Return numbers that add up across batches, or None if the batch says nothing."""

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from calibmon.alarms.clustering import correlation_of, effective_rows
-from calibmon.alarms.detector import Window, WindowTests, share_signals
+from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
@@ -55,12 +55,9 @@ class DistributionDetector:
         )
 
     @property
-    def signal_names(self) -> tuple[str, ...]:
-        return (f"the distribution of {_WORDS[self.quantity]}",) * len(_SIGNALS)
-
-    @property
-    def reference_precision(self) -> Array:
-        return np.full(len(_SIGNALS), 4 * self.effective_rows)
+    def signal_specs(self) -> tuple[SignalSpec, ...]:
+        name = f"the distribution of {_WORDS[self.quantity]}"
+        return (SignalSpec(name, 4 * self.effective_rows, WITHOUT_LABELS),) * len(_SIGNALS)
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         if (seen := summaries.by_group[group].confidence) is None:

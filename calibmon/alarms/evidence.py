@@ -7,7 +7,7 @@ from calibmon.alarms.detector import Kind
 
 @dataclass(frozen=True)
 class Observation:
-    """Holds a list for each of a kind's detectors."""
+    """Holds a list for each of a kind's detectors. `signals` ends with those of the scores."""
 
     sums: list[list[float]]  # filled up with zeros to one width
     signals: list[list[float]]  # the values and then their precisions; empty if there are none

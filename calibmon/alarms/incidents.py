@@ -10,14 +10,15 @@ from calibmon.alarms.judging import Finding, Judge
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
 
+_SHORTEST_LASTING = 3
+
 ORDINARY = (
     "This batch's calibration differs from the reference's, but no more than batches ordinarily do."
 )
 ODD_BATCH = "This batch is odd"
 UNKNOWN_VARIATION = (
-    f"How much batches ordinarily differ is not known before {LEAST_BATCHES} of them, or of the "
-    "reference's periods by `time`, have been seen. Until then rows are taken as independent, and "
-    "an alarm clears if it proves to be ordinary variation."
+    f"Ordinary variation is not known before {LEAST_BATCHES} batches, or periods of the reference "
+    "by `time`. Until then rows count as independent, and an alarm clears if it proves ordinary."
 )
 
 
@@ -62,8 +63,9 @@ def _judged(judge: Judge, current: Alarm | None) -> tuple[Judge, Alarm | None]:
         cleared.add(onset.detector)
         forgotten = {onset.detector, *(judge.slices if onset.detector in judge.whole else ())}
         incident = history.last_number - onset.began_at + 1
-        if not onset.is_tested and not judge.change(onset.detector).variation.is_known:
-            incident = 0  # It may have been ordinary, and is then needed to learn so.
+        is_known = judge.change(onset.detector).variation.is_known
+        if not onset.is_tested and (incident - kept < _SHORTEST_LASTING or not is_known):
+            incident = 0  # Such batches may be ordinary, and are then needed to learn so.
         judge = Judge(judge.rules, judge.kind, history.forgetting(forgotten, kept, incident))
         found = judge.finding()
         alarm = _alarm(judge, found, current, found.detector in cleared) if found else None
@@ -72,7 +74,7 @@ def _judged(judge: Judge, current: Alarm | None) -> tuple[Judge, Alarm | None]:
     if found := judge.finding():
         return judge, _alarm(judge, found, current, is_afresh=False)
     if current and not current.onset.is_tested:
-        return judge, None if judge.change(current.onset.detector).variation.is_evident else current
+        return judge, None if judge.varies(current.onset.detector) else current
     return judge, current
 
 
@@ -127,11 +129,11 @@ def _worst_slice(judge: Judge, found: Finding) -> int | None:
     """Find the group with the largest effect that its rows vouch for."""
     if found.detector in judge.slices:
         return found.detector
-    names = judge.detectors[found.detector][1].signal_names
+    name = judge.detectors[found.detector][1].signal_specs[0].name
     assured = {
         at: judge.tests(at).effect[found.window] - 2 * judge.tests(at).error[found.window]
         for at in judge.slices
-        if judge.detectors[at][1].signal_names == names
+        if judge.detectors[at][1].signal_specs[0].name == name
     }
     worst = max(assured, key=assured.__getitem__, default=None)
     return worst if worst is not None and assured[worst] > 0 else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibmon.alarms.alarm import Onset
 from calibmon.alarms.change import ODD, ChangeTest, Move
-from calibmon.alarms.detector import Kind, WindowTests
+from calibmon.alarms.detector import Kind, SignalSpec, WindowTests
 from calibmon.alarms.history import History
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import Series
@@ -28,6 +28,7 @@ _SLICE_MARGIN = 2
 _RECOVERY_MARGIN = 0.75
 _RECOVERY_ERRORS = 3
 _NOTICED = 0.01
+_SCORES = -1  # where the scores' own signals stand among those of each kind
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,16 @@ class Judge:
     def odd_signal(self, index: int) -> tuple[str, float] | None:
         """Name the last batch's oddest signal, with its standard deviations, if it is odd."""
         signal, deviations = self.change(index).oddest_signal()
-        is_odd = deviations >= ODD or not self.change(index).variation.is_evident
-        return (self.detectors[index][1].signal_names[signal], deviations) if is_odd else None
+        name = self.detectors[index][1].signal_specs[signal].name
+        return (name, deviations) if deviations >= ODD else None
+
+    def varies(self, index: int) -> bool:
+        """Tell whether batches are known to be more than samples of independent rows.
+
+        A signal that is rarely far out may not have shown so yet, but the scores show it early.
+        """
+        own = self.change(index).variation
+        return own.is_evident or (own.is_known and self.change(_SCORES).variation.is_evident)
 
     def material(self, index: int) -> float:
         """A slice must move further, since it holds only some of the rows."""
@@ -105,26 +114,29 @@ class Judge:
 
     def change(self, index: int) -> ChangeTest:
         if index not in self._changes:
-            direction = self.detectors[index][1].direction
-            self._changes[index] = ChangeTest(self._series(index), direction)
+            detector = self.rules.of_scores if index == _SCORES else self.detectors[index][1]
+            series = self._series(index, detector.signal_specs)
+            self._changes[index] = ChangeTest(series, detector.direction)
         return self._changes[index]
 
     def _finding(self, index: int) -> Finding | None:
         if not (firing := self.firing(index)).any():
             return None
-        change = self.change(index)
-        is_tested = change.variation.is_evident
-        move = change.lasting(self._level(index)) or change.sudden() if is_tested else None
-        if not is_tested:
-            move = change.likeliest()
-        if move is None:
+        if not self.varies(index):
+            move = self.change(index).likeliest()
+            within = firing & (self.sizes <= move.batches)
+            window = np.flatnonzero(within)[-1] if within.any() else firing.argmax()
+            return Finding(index, move, int(window), is_tested=False)
+        # Both tests must speak of the same batches, as nearly as the merged windows allow.
+        windows = np.searchsorted(self.sizes, np.arange(len(self.history.recent)) + 1, "right") - 1
+        change, is_material = self.change(index), firing[windows]
+        found = change.lasting(self._level(index), is_material)
+        if found is None and is_material[0]:
+            unrest = math.sqrt(self.change(_SCORES).variation.variance.max())
+            found = change.far(is_material, unrest)
+        if found is None:
             return None
-        within = firing & (self.sizes <= move.batches)
-        window = int(np.flatnonzero(within)[-1] if within.any() else firing.argmax())
-        # Both tests must speak of about the same batches.
-        if is_tested and self.sizes[window] > 2 * move.batches:
-            return None
-        return Finding(index, move, window, is_tested)
+        return Finding(index, found, int(windows[found.batches - 1]), is_tested=True)
 
     def _strength(self, finding: Finding) -> float:
         found = self.tests(finding.detector)
@@ -136,19 +148,20 @@ class Judge:
         share = of_whole / len(self.whole) if index in self.whole else of_slices / len(self.slices)
         return share * self.rules.false_alarm_rate / _BATCHES_PER_BUDGET
 
-    def _series(self, index: int) -> Series:
+    def _series(self, index: int, specs: tuple[SignalSpec, ...]) -> Series:
         """Put the reference's periods that are most like the batches in length before these."""
-        known, recent = self.detectors[index][1].reference_precision, self.history.recent[::-1]
+        recent = self.history.recent[::-1]
         spans = [each.span for each in recent if each.span]
         unit, earlier = statistics.median(spans) if spans else 1, []
         if spans and (lengths := self.rules.periods.get(self.kind)):
             periods = min(lengths, key=lambda each: abs(math.log(each.span / unit)))
             if earlier := [own[index] for own in periods.signals if own[index]]:
                 unit = periods.span
-        absent = [0.0] * 2 * len(known)
+        absent = [0.0] * 2 * len(specs)
         rows = earlier + [(each.signals and each.signals[index]) or absent for each in recent]
         values, precision = np.split(np.array(rows), 2, axis=1)
         # A long batch averages over periods, but seasons keep it from doing so in full.
         relative = [1.0] * len(earlier) + [(each.span or unit) / unit for each in recent]
         lengths_ = np.sqrt(np.maximum(relative, 1))[:, None]
-        return Series(values, precision, lengths_, len(earlier), known)
+        bounds = np.array([spec.bound for spec in specs])
+        return Series(values.clip(-bounds, bounds), precision, lengths_, len(earlier), specs)

@@ -59,6 +59,11 @@ class AlarmRules:
             false_alarm_rate,
         )
 
+    @property
+    def of_scores(self) -> Detector:
+        """Return the detector that shows best whether batches differ at all."""
+        return self.distributions[0][1]
+
     def detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
         if kind == "confidence":
             return (*self.class_shares, *self.distributions, *self.alert_rate)
@@ -67,11 +72,13 @@ class AlarmRules:
     def evidence(self, summaries: Summaries, span: int | None = None) -> Evidence:
         """Gather each kind's evidence. `span` is the time that the rows cover."""
         gathered: Evidence = {}
+        of_scores = _observed(summaries, WHOLE, self.of_scores)[1]
         for kind in KINDS:
             found = [_observed(summaries, *each) for each in self.detectors(kind)]
             if width := max((len(sums) for sums, _ in found), default=0):
                 padded = [sums + [0.0] * (width - len(sums)) for sums, _ in found]
-                gathered[kind] = Observation(padded, [signals for _, signals in found], span)
+                signals = [*(own for _, own in found), of_scores]
+                gathered[kind] = Observation(padded, signals, span)
         return gathered
 
 

@@ -7,7 +7,14 @@ import numpy as np
 from scipy.special import ndtr, rel_entr
 
 from calibmon.alarms.clustering import correlation_of, effective_rows
-from calibmon.alarms.detector import Window, WindowTests, share_signals
+from calibmon.alarms.detector import (
+    WITH_LABELS,
+    WITHOUT_LABELS,
+    SignalSpec,
+    Window,
+    WindowTests,
+    share_signals,
+)
 from calibmon.alarms.distribution import SEE_THE_INPUTS
 from calibmon.alarms.performance import counts_for_performance, performance_in
 from calibmon.serving.novelty import OUTSIDE_INPUTS
@@ -86,12 +93,12 @@ class ShareDetector:
         return -1 if self.share in PERFORMANCE else 0 if self.share == "alert" else 1
 
     @property
-    def signal_names(self) -> tuple[str, ...]:
-        return (_NAMES[self.share],)
-
-    @property
-    def reference_precision(self) -> Array:
-        return np.array([4 * self.rows])
+    def signal_specs(self) -> tuple[SignalSpec, ...]:
+        # Without times the flag is set on rows of days that the profile has seen, unlike a batch's.
+        pools = self.share not in ("auroc", "flagged")
+        # Rows far outside the range are so rare on ordinary days that a few batches suffice.
+        caution = WITHOUT_LABELS if self.share in ("flagged", "alert") else WITH_LABELS
+        return (SignalSpec(_NAMES[self.share], 4 * self.rows, caution, pools),)
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         summary = summaries.by_group[group]
@@ -114,8 +121,12 @@ class ShareDetector:
         return rows * np.array([1, value, unlike]) if rows > 0 else None
 
     def signals(self, evidence: Array, summaries: Summaries, group: Group) -> Array:
-        rows = evidence[0]
-        return share_signals(evidence[1:2] / rows, rows, np.array([self.known]), self.rows)
+        rows, novelty = evidence[0], summaries.by_group[group].novelty
+        share = evidence[1:2] / rows
+        if self.share == "flagged" and novelty is not None:
+            # A week's number or a temperature just past the range gets a whole day flagged.
+            share = share - novelty.totals.mean("just_outside")
+        return share_signals(share, rows, np.array([self.known]), self.rows)
 
     def could_alarm(self, windows: Array, level: float) -> bool:
         return bool((self._effect(windows) >= self.material).any())

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibmon.alarms.detector import SignalSpec
 from calibmon.stats.arrays import Array, ratio
 
 LEAST_BATCHES = 10
-_LAGS = 10
+_LAGS, _NEAR_LAGS = 10, 3
+_LARGEST_EXCESS = 12  # times the sampling variance, so that one step is no evidence
+_CORRELATION_ERRORS = 1.5  # A smaller estimate is taken for noise.
 _CLIP = 3.0  # standard deviations, beyond which a difference teaches no more
 _CLIPPED_VARIANCE = 0.995  # of a standard normal value
 _ROUNDS = 3
-_EVIDENT_ERRORS = 2.0
+_EVIDENT_ERRORS = 2.3
 _MOST_CORRELATION = 0.9
 
 
@@ -27,7 +30,7 @@ class Series:
     precision: Array  # one over the sampling variance; 0 where a signal is absent
     lengths: Array  # a column: as how many ordinary batches each counts
     periods: int  # how many of the rows are the reference's
-    reference_precision: Array
+    specs: tuple[SignalSpec, ...]
 
     @property
     def batches(self) -> int:
@@ -74,12 +77,16 @@ class Variation:
             variance = np.maximum(ratio(sums.sum(0), weights.sum(0)), 0)
         # Neighbours that are alike differ by less than the whole variance.
         pooled, adjacent, lags = variance, ratio(sums[0], weights[0]), np.arange(1, _LAGS + 1)
+        observed = present.sum(0)
+        doubt = _CORRELATION_ERRORS / np.sqrt(np.maximum(observed, 1))
         for _ in range(_ROUNDS):
             correlation = np.clip(1 - ratio(adjacent, variance, 1.0), 0, _MOST_CORRELATION)
+            correlation *= correlation > doubt
             apart = (weights * (1 - correlation ** lags[:, None])).sum(0)
             variance = pooled * ratio(weights.sum(0), apart)
-        observed = present.sum(0)
-        dispersion = ratio((is_pair * np.minimum(squared / noise, 25)).sum((0, 1)), pairs)
+        near = is_pair[:_NEAR_LAGS]
+        excesses = near * np.minimum(squared / noise, _LARGEST_EXCESS)[:_NEAR_LAGS]
+        dispersion = ratio(excesses.sum((0, 1)), near.sum((0, 1)))
         # Wilson and Hilferty's cube root makes a mean square about normal.
         excess = (np.cbrt(dispersion) - 1) * np.sqrt(4.5 * observed)
         return cls(variance, correlation, observed, excess)
@@ -96,6 +103,11 @@ class Variation:
 
     def error(self, weight: Array, batches: Array) -> Array:
         """Return the standard error of a mean of this weight over so many consecutive batches."""
-        rho, count = self.correlation, np.maximum(batches, 1)
-        alike = 2 * rho / (1 - rho) * (1 - (1 - rho**count) / (count * (1 - rho)))
-        return np.sqrt(ratio(np.array(1.0), weight, np.inf) + self.variance * alike / count)
+        alike = self.variance * inflation(self.correlation, batches) / np.maximum(batches, 1)
+        return np.sqrt(ratio(np.array(1.0), weight, np.inf) + alike)
+
+
+def inflation(correlation: Array, batches: Array) -> Array:
+    """Return the share that a first-order autoregression adds to the variance of a mean."""
+    count, rest = np.maximum(batches, 1), 1 - correlation
+    return 2 * correlation / rest * (1 - (1 - correlation**count) / (count * rest))

@@ -45,6 +45,7 @@ class Changes:
         self._monitor, self._draft = monitor, draft
         self._changes: dict[int, _Change] = {}
         self._measured: LRUCache[int, Measured] = LRUCache(_KEPT_REPORTS)
+        self._errors: dict[int, list[float]] = {}
         self.documents: dict[int, Document] = {}
 
     def folder_of(self, run_id: str) -> str:
@@ -107,11 +108,16 @@ class Changes:
 
     def _estimate_errors(self, batch: Batch) -> list[float]:
         """Return the estimated accuracy's errors in the labelled batches before this one."""
-        assert self._draft.head is not None
-        timeline = self._monitor.timeline(self._draft.head.state)
-        earlier = islice(timeline.before(batch), _SEARCHED_BATCHES)
-        errors = (own.outcome.metrics[ERROR] for own in earlier if ERROR in own.outcome.metrics)
-        return list(islice(errors, CHECKED_BATCHES))
+        if batch.position not in self._errors:
+            assert self._draft.head is not None
+            stored = self._monitor.timeline(self._draft.head.state).before(batch)
+            earlier = (
+                self._changes[own.position].batch if own.position in self._changes else own
+                for own in islice(stored, _SEARCHED_BATCHES)
+            )
+            errors = (own.outcome.metrics[ERROR] for own in earlier if ERROR in own.outcome.metrics)
+            self._errors[batch.position] = list(islice(errors, CHECKED_BATCHES))
+        return self._errors[batch.position]
 
     def _write_report(self, batch: Batch, sample: Sample | None, state: State) -> None:
         monitor, draft = self._monitor, self._draft

@@ -1,9 +1,11 @@
 """Making a monitor: its reference is measured, and becomes the first baseline."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from calibmon.alarms.variation import LEAST_BATCHES
 from calibmon.clock import now
 from calibmon.errors import CalibmonError, listing
 from calibmon.inputs.sources import Source
@@ -29,6 +31,8 @@ from calibmon.store.models import LoadedModel
 from calibmon.store.tracking import connect
 
 _NO_SCORES = "Give --model URI, or --scores COLUMN for scores saved with the rows."
+_LOOKED_AT_ROWS = 100
+_DATE = r"\s*\d{1,4}[-/. ](?:\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}\b"
 
 
 def create(given: Mapping[str, Any], replacing: bool) -> tuple[str, BatchResult]:
@@ -43,7 +47,10 @@ def create(given: Mapping[str, Any], replacing: bool) -> tuple[str, BatchResult]
             raise _naming_what_is_kept(error, given, settings) from None
         loaded, batch = build_baseline(rows, ref, settings)
         loaded = replace(loaded, baseline=replace(loaded.baseline, settings=_lasting(settings)))
-        batch = replace(batch, notes=batch.notes + _notes(name, loaded, batch))
+        batch = replace(
+            batch,
+            notes=batch.notes + _notes(name, loaded, batch) + _about_time(source, settings, loaded),
+        )
         files, outcome = baseline_files(loaded, folder), outcome_of(batch.report)
         monitor = OpenMonitor(Ledger.create(connect(), name), {})
         while True:
@@ -176,6 +183,27 @@ def _notes(name: str, loaded: LoadedBaseline, batch: BatchReport) -> list[str]:
             "rows, with their features, in MLflow."
         )
     return notes
+
+
+def _about_time(source: Source, settings: Settings, loaded: LoadedBaseline) -> list[str]:
+    """Say what would let the alarms know the ordinary variation from the first batch on."""
+    if loaded.baseline.rules.periods:
+        return []
+    if settings.time is not None:
+        return [
+            f"The reference's dates cover too few periods to show how much batches ordinarily "
+            f"differ. The alarms learn it from the first {LEAST_BATCHES} batches."
+        ]
+    table = source.open([column.name for column in loaded.baseline.columns], settings)
+    for name, cells in next(iter(table.chunks())).head(_LOOKED_AT_ROWS).items():
+        texts = cells.dropna().astype(str) if cells.dtype.kind in "MO" else cells[:0].astype(str)
+        if len(texts) and texts.str.match(_DATE).all():
+            return [
+                f"The column {name!r} holds dates. If they say when each row was scored, repeat "
+                f"this with --time {shlex.quote(str(name))} --replace: the alarms then know from "
+                "the start how much days ordinarily differ."
+            ]
+    return []
 
 
 def _lasting(settings: Settings) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _PROMOTED = "calibmon.promoted"
 _REPLACED = "calibmon.replaced"
 _ROLLED_BACK = "calibmon.rolled_back"
 _RESTORED = "calibmon.restored"
-_NOVELTY = ("novelty", "outside")
+_NOVELTY = ("novelty", "reach")
 
 
 def promote(monitor: OpenMonitor, version: str | None) -> AliasMove:

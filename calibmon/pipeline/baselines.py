@@ -118,13 +118,14 @@ def _fit_profile(rows: ScoredRows, numeric: list[Any], seed: int) -> Profile | N
     if (fitted := fitted or fit_profile(views.view, logits, numeric, clusters, seed)) is None:
         return None
     profile, p_values = fitted
-    by_row, draft = pd.Series(p_values, index=facts["row"]), records.path.with_suffix(".draft")
-    outside = by_row.index[profile.marginals.is_outside(views.view.numbers)]
+    reach = profile.marginals.reach(views.view.numbers) * (p_values <= FLAG_LEVEL)
+    by_row = pd.DataFrame({"novelty": p_values, "reach": reach}, index=facts["row"])
+    draft = records.path.with_suffix(".draft")
 
     def with_novelty(table: pa.Table) -> pa.Table:
-        numbers = np.asarray(table["row"])
-        table = with_column(table, "novelty", novelty := by_row.reindex(numbers).to_numpy())
-        return with_column(table, "outside", np.isin(numbers, outside) & (novelty <= FLAG_LEVEL))
+        own = by_row.reindex(np.asarray(table["row"]))
+        table = with_column(table, "novelty", own["novelty"].to_numpy())
+        return with_column(table, "reach", own["reach"].fillna(0).to_numpy(np.int8))
 
     write_tables(draft, map(with_novelty, read_tables(records.path)))
     draft.replace(records.path)

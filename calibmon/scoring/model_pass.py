@@ -210,7 +210,7 @@ class _Steps:
         if view is not None and self._ood_rows is not None and examined.novelty_scores:
             novelty = self._ood_rows.p_values(examined.novelty_scores, view, batch, scored.scores)
             table = table.append_column("novelty", pa.array(novelty))
-            table = table.append_column("outside", pa.array(self._ood_rows.outside(view, novelty)))
+            table = table.append_column("reach", pa.array(self._ood_rows.reach(view, novelty)))
         if (output_spec := self._job.output_spec) is not None:
             # A bad label fails here, at once.
             on_cpu = uncorrected_predictions(table, output_spec, torch.device("cpu"), self._where)

@@ -66,12 +66,12 @@ class OodRows:
             self._keep(table, view.take(rows).converted(on_host), scores[rows])
         return p_values
 
-    def outside(self, view: View, p_values: Array) -> Array:
-        """Tell which rows are flagged, and also out of the reference's range in several inputs."""
-        is_outside = p_values <= FLAG_LEVEL
-        numbers = self._moved(view.take(np.flatnonzero(is_outside)).numbers)
-        is_outside[is_outside] = on_host(self._on_device.marginals.is_outside(numbers))
-        return is_outside
+    def reach(self, view: View, p_values: Array) -> Array:
+        """Return `Marginals.reach` of the flagged rows, and 0 for the others."""
+        reach, flagged = np.zeros(len(p_values), np.int8), np.flatnonzero(p_values <= FLAG_LEVEL)
+        numbers = self._moved(view.numbers[flagged])
+        reach[flagged] = on_host(self._on_device.marginals.reach(numbers))
+        return reach
 
     def table(self) -> pd.DataFrame | None:
         """List the strangest of the flagged rows, each with the reason for it."""

@@ -141,7 +141,7 @@ def uncorrected_predictions(
         optional("cluster"),
         {name.removeprefix(SLICE_PREFIX): as_groups(table[name].to_pandas()) for name in sliced},
         optional("novelty"),
-        optional("outside"),
+        optional("reach"),
     )
 
 

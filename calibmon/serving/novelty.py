@@ -35,7 +35,8 @@ WEIGHTS = {
     "confidence": 0.15,
 }
 OUTSIDE_INPUTS = 3
-_OUTSIDE_SPREADS = 0.25
+WITHIN, JUST_OUTSIDE, FAR_OUTSIDE = range(3)
+_CLEARLY_SPREADS, _JUST_SPREADS = 0.25, 2.0  # standard deviations beyond the range
 _FARTHEST = 1e6
 _BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache
 _DEVICE_BLOCK_ROWS = 2**14
@@ -113,9 +114,16 @@ class Marginals:
         excess = library.maximum(numbers - self.highest, self.lowest - numbers) / self.spread
         return library.fmax(excess - 1e-6, library.zeros_like(self.spread)).clip(max=_FARTHEST)
 
-    def is_outside(self, numbers: Array) -> Array:
-        """Tell which rows are well out of range in several inputs, as an odd day's hardly are."""
-        return (self.beyond_range(numbers) > _OUTSIDE_SPREADS).sum(1) >= OUTSIDE_INPUTS
+    def reach(self, numbers: Array) -> Array:
+        """Tell whether each row is `WITHIN`, `JUST_OUTSIDE` or `FAR_OUTSIDE` the reference's range.
+
+        The rows of an odd day are often just outside, but hardly ever out of range in several
+        inputs at once, which is far outside. A row that is very far out in one counts as within.
+        """
+        beyond = self.beyond_range(numbers)
+        is_far = (beyond > _CLEARLY_SPREADS).sum(1) >= OUTSIDE_INPUTS
+        is_just = ~is_far & (beyond > 0).any(1) & (beyond <= _JUST_SPREADS).all(1)
+        return is_just * JUST_OUTSIDE + is_far * FAR_OUTSIDE
 
     def missing(self, numbers: Array) -> Array:
         return library_of(numbers).isnan(numbers) * self.missing_surprise

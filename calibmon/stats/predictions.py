@@ -56,7 +56,7 @@ class Predictions:
     clusters: Array | None = None  # a 64-bit key per row, the same in every batch
     slices: Mapping[str, pd.Categorical] = field(default_factory=dict)
     novelty: Array | None = None  # p-values; NaN where a row has none
-    outside: Array | None = None  # flagged, and outside the reference's range in several inputs
+    reach: Array | None = None  # how far flagged rows lie outside the reference's range
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,7 +71,7 @@ class Predictions:
             clusters=None if self.clusters is None else self.clusters[rows],
             slices={name: groups[rows] for name, groups in self.slices.items()},
             novelty=None if self.novelty is None else self.novelty[rows],
-            outside=None if self.outside is None else self.outside[rows],
+            reach=None if self.reach is None else self.reach[rows],
         )
 
     def total(self, part: "Callable[[Predictions], Sum]") -> Sum:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from calibmon.serving.novelty import FLAG_LEVEL
+from calibmon.serving.novelty import FAR_OUTSIDE, FLAG_LEVEL, JUST_OUTSIDE, WITHIN
 from calibmon.stats.arrays import Array
 from calibmon.stats.bins import Bins, bin_of, snap_to_edges
 from calibmon.stats.class_sums import sum_classes
@@ -127,11 +127,13 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
     assert block.novelty is not None
     weights, p_values = block.device_weights(), block.on_device(block.novelty)
     flagged = p_values <= FLAG_LEVEL
+    reach = WITHIN if block.reach is None else block.on_device(block.reach)
     values = {
         "flagged": flagged,
         "flagged_confidence": flagged * rows.confidence,
         "flagged_confident": flagged & (rows.confidence > HIGH_CONFIDENCE),
-        "outside": flagged & (False if block.outside is None else block.on_device(block.outside)),
+        "just_outside": flagged & (reach == JUST_OUTSIDE),
+        "outside": flagged & (reach == FAR_OUTSIDE),
     }
     height, width = NOVELTY_GRID
     level = (-6 * p_values.log10() + 1e-9).long().clamp_(max=height - 1)
