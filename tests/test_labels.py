@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 import calibmon
-from support import cli, loans, runs_of, watch
+from support import cli, is_timeless, loans, runs_of, watch
 
 BATCHES = [loans(700, seed=2), loans(700, seed=3, shift=0.7), loans(700, seed=4, shift=0.7)]
 OUTCOMES = pd.concat(BATCHES, ignore_index=True)[["loan", "outcome"]]

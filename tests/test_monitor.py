@@ -15,7 +15,7 @@ import calibmon
 from calibmon import CalibmonError, Monitor
 from calibmon.monitor import replay
 from calibmon.store.files import MonitorFiles
-from support import cli, delete_for_good, loans, log_sklearn, runs_of, scored, watch
+from support import cli, delete_for_good, is_timeless, loans, log_sklearn, runs_of, scored, watch
 
 QUIET = {"plots": "none", "evidently": "never"}
 

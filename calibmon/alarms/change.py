@@ -30,6 +30,7 @@ class Move:
     signal: int
     batches: int  # the last so many have moved
     level: float  # to this distance from the reference
+    is_clipped: bool
 
 
 class ChangeTest:
@@ -137,7 +138,7 @@ class ChangeTest:
     def _move(self, split: "_Split", strength: Array) -> Move:
         window, signal = map(int, np.unravel_index(strength.argmax(), strength.shape))
         level = split.after[window, signal] - split.reference[signal]
-        return Move(signal, window + 1, float(level))
+        return Move(signal, window + 1, float(level), split is not self._raw)
 
 
 class _Split:

@@ -61,10 +61,12 @@ def _judged(judge: Judge, current: Alarm | None) -> tuple[Judge, Alarm | None]:
         if (kept := judge.recovered(onset)) is None:
             break
         cleared.add(onset.detector)
-        forgotten = {onset.detector, *(judge.slices if onset.detector in judge.whole else ())}
+        forgotten = {onset.detector}
+        if onset.detector in judge.whole:
+            forgotten |= {*judge.slices, *(at for at in judge.whole if judge.is_calm(at, kept))}
         incident = history.last_number - onset.began_at + 1
-        is_known = judge.change(onset.detector).variation.is_known
-        if not onset.is_tested and (incident - kept < _SHORTEST_LASTING or not is_known):
+        is_short = incident - kept < _SHORTEST_LASTING
+        if not onset.is_tested and (is_short or not judge.knows_variation):
             incident = 0  # Such batches may be ordinary, and are then needed to learn so.
         judge = Judge(judge.rules, judge.kind, history.forgetting(forgotten, kept, incident))
         found = judge.finding()
@@ -87,6 +89,11 @@ def _alarm(judge: Judge, found: Finding, current: Alarm | None, is_afresh: bool)
     if current is not None and not is_afresh and _is_the_same_change(current.onset, onset):
         since = current.since
         onset = replace(onset, began_at=current.onset.began_at, raised_at=current.onset.raised_at)
+        # A recovery is measured from the incident's height, which one wild batch does not set, and
+        # which the recovering batches must not water down.
+        is_higher = move.is_clipped and abs(move.level) > abs(current.onset.level)
+        if current.onset.is_tested and found.is_tested and not is_higher:
+            onset = current.onset
     finding, step = _described(judge, found, since)
     opened_by = current.opened_by if current else history.start_of(0)
     return Alarm(judge.kind, finding, step, since, opened_by, effect / judge.material(index), onset)
@@ -141,9 +148,8 @@ def _worst_slice(judge: Judge, found: Finding) -> int | None:
 
 def _remark(judge: Judge, alarm: Alarm | None) -> str | None:
     is_early = len(judge.history.recent) < LEAST_BATCHES
-    index = alarm.onset.detector if alarm else 0
     may_be_unknown = is_early or (alarm is not None and not alarm.onset.is_tested)
-    if may_be_unknown and not judge.change(index).variation.is_known:
+    if may_be_unknown and not judge.knows_variation:
         return UNKNOWN_VARIATION
     if alarm is not None:
         return None

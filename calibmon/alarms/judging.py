@@ -11,7 +11,7 @@ from calibmon.alarms.change import ODD, ChangeTest, Move
 from calibmon.alarms.detector import Kind, SignalSpec, WindowTests
 from calibmon.alarms.history import History
 from calibmon.alarms.rules import AlarmRules
-from calibmon.alarms.variation import Series
+from calibmon.alarms.variation import LEAST_SEEN, Series
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import WHOLE
 
@@ -101,7 +101,19 @@ class Judge:
         A signal that is rarely far out may not have shown so yet, but the scores show it early.
         """
         own = self.change(index).variation
-        return own.is_evident or (own.is_known and self.change(_SCORES).variation.is_evident)
+        is_seen = own.observed.max() >= LEAST_SEEN
+        return own.is_evident or (bool(is_seen) and self.change(_SCORES).variation.is_evident)
+
+    @property
+    def knows_variation(self) -> bool:
+        return self.change(_SCORES).variation.is_known
+
+    def is_calm(self, index: int, batches: int) -> bool:
+        """Tell whether enough of the last batches' rows show no material change."""
+        found = self.detectors[index][1].test_recovery(self.windows[:, index])
+        window = np.searchsorted(self.sizes[:-1], batches)
+        effect, error = found.effect[window], found.error[window]
+        return bool(error < self.material(index) > effect)
 
     def material(self, index: int) -> float:
         """A slice must move further, since it holds only some of the rows."""
@@ -131,9 +143,10 @@ class Judge:
         windows = np.searchsorted(self.sizes, np.arange(len(self.history.recent)) + 1, "right") - 1
         change, is_material = self.change(index), firing[windows]
         found = change.lasting(self._level(index), is_material)
-        if found is None and is_material[0]:
-            unrest = math.sqrt(self.change(_SCORES).variation.variance.max())
-            found = change.far(is_material, unrest)
+        if is_material[0] and change.oddest_signal()[1] > ODD:
+            far = change.far(is_material, math.sqrt(self.change(_SCORES).variation.variance.max()))
+            # Clipping hides that one batch alone has made the change.
+            found = far if far and (found is None or far.batches == 1) else found
         if found is None:
             return None
         return Finding(index, found, int(windows[found.batches - 1]), is_tested=True)

@@ -12,6 +12,7 @@ from calibmon.alarms.detector import SignalSpec
 from calibmon.stats.arrays import Array, ratio
 
 LEAST_BATCHES = 10
+LEAST_SEEN = 3  # for one signal, once others have shown that batches vary
 _LAGS, _NEAR_LAGS = 10, 3
 _LARGEST_EXCESS = 12  # times the sampling variance, so that one step is no evidence
 _CORRELATION_ERRORS = 1.5  # A smaller estimate is taken for noise.

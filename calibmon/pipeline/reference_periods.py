@@ -12,6 +12,7 @@ import pyarrow as pa
 from calibmon.alarms.detector import KINDS, Kind
 from calibmon.alarms.evidence import Evidence, Periods
 from calibmon.alarms.rules import AlarmRules
+from calibmon.alarms.variation import LEAST_SEEN
 from calibmon.clock import DAY, HOUR
 from calibmon.errors import Undefined
 from calibmon.inputs.row_hashes import mixed
@@ -55,7 +56,7 @@ def measure_periods(
         span = statistics.median_high(period.span for period in periods)
         for kind in KINDS:
             own = [each.evidence[kind].signals for each in periods if kind in each.evidence]
-            if len(own) >= _LEAST_PERIODS:
+            if len(own) >= LEAST_SEEN:
                 signals[kind] = (*signals.get(kind, ()), Periods(span, own))
         if missed := [each.estimate_error for each in periods if each.estimate_error is not None]:
             errors.append(PeriodErrors(span, tuple(missed)))

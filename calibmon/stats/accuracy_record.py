@@ -49,8 +49,11 @@ class AccuracyRecord:
             "estimated_accuracy_miss": Estimate(self._typical_error()[0]),
         }
 
-    def widened(self, found: Estimate, reference_accuracy: float | None) -> Estimate:
-        """Widen the interval by the past errors. The rows' sampling error is part of those."""
+    def widened(self, found: Estimate, reference_accuracy: float, moved: float) -> Estimate:
+        """Widen the interval by the past errors, which include the rows' sampling error.
+
+        `moved` is the share of rows whose confidence or class has moved from the reference's.
+        """
         assert found.low is not None and found.high is not None
         below, above = found.value - found.low, found.high - found.value
         margin = min(below, above)
@@ -62,10 +65,10 @@ class AccuracyRecord:
                 )
             below, above = (each - margin + max(past, margin) for each in (below, above))
             margin = max(past, margin)
-        low = found.value - below
-        if reference_accuracy is not None:
-            # A broken input can make a model surer and no better, so no rise is vouched for.
-            low = min(low, reference_accuracy - margin)
+        # A broken input can make a model surer and no better, so no rise is vouched for. Nor is
+        # it known that the rows which moved are still calibrated: they may all have turned wrong.
+        unrisen = min(found.value, reference_accuracy)
+        low = min(found.value - below, unrisen - max(margin, moved))
         return Estimate(found.value, found.error, max(low, 0.0), min(found.value + above, 1.0))
 
     def _typical_error(self) -> tuple[float, float]:

@@ -16,6 +16,8 @@ from calibmon.stats.report import GapRule, ReferenceStats, Report
 from calibmon.stats.slice_table import slice_table
 from calibmon.stats.summary import Summary
 
+_DISTANCES = ("confidence_distance", "class_share_distance")
+
 
 @dataclass(frozen=True)
 class Summaries:
@@ -76,6 +78,9 @@ def _add_estimated_accuracy(
         if estimates["label_coverage"].value == 1:
             estimates[ERROR] = Estimate(found.value - estimates["accuracy"].value)
         estimates |= record.metrics
-        estimates["estimated_accuracy"] = record.widened(found, reference.metrics.get("accuracy"))
+        moved = max(estimates[name].value for name in _DISTANCES if name in estimates)
+        estimates["estimated_accuracy"] = record.widened(
+            found, reference.metrics["accuracy"], moved
+        )
     except Undefined as reason:
         report.undefined["estimated_accuracy"] = str(reason)
