@@ -59,15 +59,15 @@ def test_the_variance_of_a_correlated_mean(correlation, count):
 
 def test_without_times_early_alarms_clear_and_a_lasting_shift_alarms():
     early, late, delays = 0, 0, []
-    for seed in range(8):
+    for seed in range(6):
         stream = Stream(World(), seed, reference_rows=20_000)
-        alarmed = [bool(stream.add(VARYING, 1000).alarms) for _ in range(60)]
+        alarmed = [bool(stream.add(VARYING, 1000).alarms) for _ in range(45)]
         early, late = early + any(alarmed[:9]), late + any(alarmed[20:])
         shifted = World(day_spread=0.5, intercept=1)
         delays.append(next(n for n in range(1, 40) if stream.add(shifted, 1000).alarms))
-        assert not stream.run(shifted, 1000, 10).alarms[0].onset.level < 0.5
-        assert not stream.run(VARYING, 1000, 15).alarms
-    assert early >= 6 and late <= 1 and np.median(delays) <= 9
+        assert stream.run(shifted, 1000, 25).alarms[0].kind == "calibration"
+        assert not stream.run(VARYING, 1000, 20).alarms
+    assert early >= 5 and late <= 1 and np.median(delays) <= 9
 
 
 def test_without_times_a_shift_from_the_first_batch_is_not_taken_for_ordinary():

@@ -12,7 +12,6 @@ import pyarrow as pa
 from calibmon.alarms.detector import KINDS, Kind
 from calibmon.alarms.evidence import Evidence, Periods
 from calibmon.alarms.rules import AlarmRules
-from calibmon.alarms.variation import LEAST_SEEN
 from calibmon.clock import DAY, HOUR
 from calibmon.errors import Undefined
 from calibmon.inputs.row_hashes import mixed
@@ -55,12 +54,19 @@ def measure_periods(
         ]
         span = statistics.median_high(period.span for period in periods)
         for kind in KINDS:
-            own = [each.evidence[kind].signals for each in periods if kind in each.evidence]
-            if len(own) >= LEAST_SEEN:
+            if any(kind in each.evidence for each in periods):
+                own = [_signals(each.evidence, kind, rules) for each in periods if each.evidence]
                 signals[kind] = (*signals.get(kind, ()), Periods(span, own))
         if missed := [each.estimate_error for each in periods if each.estimate_error is not None]:
             errors.append(PeriodErrors(span, tuple(missed)))
     return signals, tuple(errors)
+
+
+def _signals(evidence: Evidence, kind: Kind, rules: AlarmRules) -> list[list[float]]:
+    """A period without labels, or that the novelty profile was built from, still has scores."""
+    if kind in evidence:
+        return evidence[kind].signals
+    return [*([] for _ in rules.detectors(kind)), evidence["confidence"].signals[-1]]
 
 
 def _thinned(records: Records, rows: int) -> tuple[Predictions, Array]:

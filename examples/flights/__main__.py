@@ -116,8 +116,7 @@ def main() -> None:
     mlflow.set_experiment("flights")
     rows = flights()
     winter = rows[rows["date"] < "2013-04-01"]
-    # Flights of one day share its weather, so whole days are held out. They are still watched
-    # as independent rows, so a stormy week alarms; `--cluster date` would allow for that.
+    # Flights of one day share its weather, so whole days are held out.
     is_reference = winter["date"].dt.dayofyear % 3 == 0
     version = log_model(winter[~is_reference])
     winter[is_reference].to_csv("reference.csv", index=False)
