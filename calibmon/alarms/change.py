@@ -20,6 +20,8 @@ _JUMP_PER_UNREST = 15
 _LONGEST_SPELL = 7  # batches
 _FROM_THE_REFERENCE = 2.0  # standard errors
 _RECOVERY_ERRORS = 4.0
+_BACK_WITHIN = 1.0  # standard errors of the reference
+_LONGEST_WAIT = 14  # batches
 _MOST_AS_BATCHES = 30
 _FULL_SPENDING_BATCHES = 6  # Longer runs lose little by a higher bar.
 _PRIOR_FREEDOM = 10  # Without it a monitor would be blind until it has seen dozens of batches.
@@ -102,8 +104,11 @@ class ChangeTest:
         split = self._raw
         error = self.variation.error(split.weight, split.batches)[:within, signal]
         distance = np.sign(level) * (split.after - split.reference)[:within, signal]
-        reach = _FROM_THE_REFERENCE * np.hypot(error, self.variation.error(*split.known)[signal])
-        is_back = (abs(level) - distance > _RECOVERY_ERRORS * error) & (distance < reach)
+        reach = _BACK_WITHIN * np.hypot(error, self.variation.error(*split.known)[signal])
+        # A long incident has had many chances of a lucky day, so only a run or a leap ends it.
+        is_long = np.arange(1, len(error) + 1) >= min(_LONGEST_WAIT, within // 3)
+        errors = np.where(is_long, _RECOVERY_ERRORS, _FAR)
+        is_back = (abs(level) - distance > errors * error) & (distance < reach)
         return int(is_back.argmax()) + 1 if is_back.any() else None
 
     @cached_property

@@ -1,6 +1,7 @@
 """Has a share, such as the recall or that of strange rows, moved from the reference's?"""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -94,11 +95,16 @@ class ShareDetector:
 
     @property
     def signal_specs(self) -> tuple[SignalSpec, ...]:
-        # Without times the flag is set on rows of days that the profile has seen, unlike a batch's.
-        pools = self.share not in ("auroc", "flagged")
-        # Rows far outside the range are so rare on ordinary days that a few batches suffice.
-        caution = WITHOUT_LABELS if self.share in ("flagged", "alert") else WITH_LABELS
-        return (SignalSpec(_NAMES[self.share], 4 * self.rows, caution, pools),)
+        name, precision = _NAMES[self.share], 4 * self.rows
+        if self.share != "flagged":
+            # Rows far outside the range are so rare on ordinary days that a few batches suffice.
+            caution = WITHOUT_LABELS if self.share == "alert" else WITH_LABELS
+            return (SignalSpec(name, precision, caution, pools=self.share != "auroc"),)
+        # A week's number just past the range gets a whole day flagged, so only the second signal,
+        # which leaves such rows out, may jump. Neither pools: without times the flag is set on rows
+        # of days that the profile has seen, unlike a batch's.
+        cautions = replace(WITHOUT_LABELS, least_jump=math.inf), WITHOUT_LABELS
+        return tuple(SignalSpec(name, precision, each, pools=False) for each in cautions)
 
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         summary = summaries.by_group[group]
@@ -122,11 +128,10 @@ class ShareDetector:
 
     def signals(self, evidence: Array, summaries: Summaries, group: Group) -> Array:
         rows, novelty = evidence[0], summaries.by_group[group].novelty
-        share = evidence[1:2] / rows
+        shares = [evidence[1] / rows]
         if self.share == "flagged" and novelty is not None:
-            # A week's number or a temperature just past the range gets a whole day flagged.
-            share = share - novelty.totals.mean("just_outside")
-        return share_signals(share, rows, np.array([self.known]), self.rows)
+            shares.append(shares[0] - novelty.totals.mean("just_outside"))
+        return share_signals(np.array(shares), rows, np.array([self.known]), self.rows)
 
     def could_alarm(self, windows: Array, level: float) -> bool:
         return bool((self._effect(windows) >= self.material).any())
