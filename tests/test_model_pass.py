@@ -25,6 +25,7 @@ from calibmon.scoring.records import Records, read_tables, scores_in
 from calibmon.scoring.sample import SAMPLE_ROWS
 from calibmon.scoring.scorer import ModelScorer
 from calibmon.scoring.summarising import HeldRows
+from calibmon.serving.novelty import FAR_OUTSIDE
 from calibmon.serving.views import view_of
 from calibmon.settings import Settings
 from calibmon.stats.arrays import on_host
@@ -90,6 +91,7 @@ def test_records_and_strange_rows_are_those_of_numpy(random, tmp_path, device, f
     watched = Watched(random, tmp_path, device, flat)
     values = random.normal(size=(7000, WIDTH)).astype("f4")
     values[[5, 6100], 3] = 300, 400
+    values[9, :3] = 7
     output = watched.run(watched.rows(7000, values)[1])
     with torch.no_grad():
         hidden = watched.module[:2](torch.tensor(values))
@@ -102,6 +104,7 @@ def test_records_and_strange_rows_are_those_of_numpy(random, tmp_path, device, f
     # A distance that rounds the other way moves a p-value by a few held-out rows.
     assert records["novelty"].to_numpy() == approx(expected, abs=0.02)
     assert (records["novelty"].to_numpy() == expected).mean() > 0.98
+    assert np.flatnonzero(records["reach"].to_numpy() == FAR_OUTSIDE).tolist() == [9]
     assert output.ood_rows["row"].tolist()[:2] == [6100, 5] and len(output.ood_rows) == 20
     assert ("x3: above" if flat else "reference") in output.ood_rows["why"].iloc[0]
     chosen = np.sort(np.argsort(np.random.default_rng(0).random(7000))[:SAMPLE_ROWS])
