@@ -14,7 +14,9 @@ from calibmon.stats.arrays import Array, ratio
 LEAST_BATCHES = 10
 LEAST_SEEN = 3  # for one signal, once others have shown that batches vary
 _LAGS, _NEAR_LAGS = 10, 3
-_LARGEST_EXCESS = 12  # times the sampling variance, so that one step is no evidence
+# How many times the sampling variance a squared difference may count for, with the mean of such
+# a clipped square and the variance of their mean, times the batches.
+_AGAINST_A_STEP, _AGAINST_OUTLIERS = (12, 1.0, 2.0), (4, 0.92, 1.75)
 _CORRELATION_ERRORS = 1.5  # A smaller estimate is taken for noise.
 _CLIP = 3.0  # standard deviations, beyond which a difference teaches no more
 _CLIPPED_VARIANCE = 0.995  # of a standard normal value
@@ -44,12 +46,13 @@ class Series:
 
 @dataclass(frozen=True)
 class Variation:
-    """Holds a value for each signal."""
+    """Its arrays hold a value for each signal."""
 
     variance: Array  # between batches
     correlation: Array  # of that part, from one batch to the next
     observed: Array  # how many periods and batches have the signal
-    excess: Array  # by how many standard errors differences exceed the sampling error
+    is_evident: bool  # batches differ more than samples of independent rows would
+    is_widespread: bool  # and not through a few of them alone
 
     @classmethod
     def of(cls, series: Series, step: Array) -> "Variation":
@@ -85,22 +88,22 @@ class Variation:
             correlation *= correlation > doubt
             apart = (weights * (1 - correlation ** lags[:, None])).sum(0)
             variance = pooled * ratio(weights.sum(0), apart)
-        near = is_pair[:_NEAR_LAGS]
-        excesses = near * np.minimum(squared / noise, _LARGEST_EXCESS)[:_NEAR_LAGS]
-        dispersion = ratio(excesses.sum((0, 1)), near.sum((0, 1)))
-        # Wilson and Hilferty's cube root makes a mean square about normal.
-        excess = (np.cbrt(dispersion) - 1) * np.sqrt(4.5 * observed)
-        return cls(variance, correlation, observed, excess)
+        near, relative = is_pair[:_NEAR_LAGS], (squared / noise)[:_NEAR_LAGS]
+
+        def exceeds_sampling(most: float, mean: float, spread: float) -> bool:
+            total = (near * np.minimum(relative, most)).sum((0, 1))
+            # Wilson and Hilferty's cube root makes a mean square about normal.
+            excess = np.cbrt(ratio(total / mean, near.sum((0, 1)))) - 1
+            errors = 3 * excess * np.sqrt(observed / spread)
+            bar = np.sqrt(_EVIDENT_ERRORS**2 + 2 * np.log(len(errors)))
+            return bool(observed.max() >= LEAST_BATCHES and (errors > bar).any())
+
+        found = exceeds_sampling(*_AGAINST_A_STEP), exceeds_sampling(*_AGAINST_OUTLIERS)
+        return cls(variance, correlation, observed, *found)
 
     @property
     def is_known(self) -> bool:
         return bool(self.observed.max() >= LEAST_BATCHES)
-
-    @property
-    def is_evident(self) -> bool:
-        """Tell whether batches differ more than samples of independent rows would."""
-        bar = np.sqrt(_EVIDENT_ERRORS**2 + 2 * np.log(len(self.excess)))
-        return self.is_known and bool((self.excess > bar).any())
 
     def error(self, weight: Array, batches: Array) -> Array:
         """Return the standard error of a mean of this weight over so many consecutive batches."""
