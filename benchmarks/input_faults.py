@@ -17,6 +17,7 @@ from benchmarks import public_data
 from benchmarks.real_streams import STREAMS, real_stream
 
 BATCH_ROWS = 2_000
+HARMFUL = 0.02
 TUNED_ON, UNTOUCHED = ("hotel", "letters"), ("flights", "credit")
 _FACTORS = (100, 0.01, 1000, 12, 1 / 12, 60, 3.28, 1.609)
 
@@ -94,6 +95,17 @@ def faults_of(case: Case, random: np.random.Generator) -> Iterator[Fault]:
         ]
         pair = name, str(random.choice(alike))
         yield Fault("swapped", pair, partial(_swapped, *pair))
+
+
+def harmful_faults(case: Case) -> Iterator[tuple[Fault, int, list[pd.DataFrame]]]:
+    """Put each fault into two batches at a random place, and yield it if it raises their loss."""
+    random = np.random.default_rng(1)
+    for fault in faults_of(case, random):
+        at = int(random.integers(len(case.batches) - 1))
+        clean = case.batches[at : at + 2]
+        batches = list(map(fault.apply, clean))
+        if case.loss(pd.concat(batches)) >= (1 + HARMFUL) * case.loss(pd.concat(clean)):
+            yield fault, at, batches
 
 
 def _constant(value: Any, cells: pd.Series) -> Any:

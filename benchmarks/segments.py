@@ -47,7 +47,7 @@ def trial(case: Case, conditions: int, seed: int) -> tuple[bool, bool]:
     planted = planted_rule(rows, conditions, random) if conditions else np.zeros(ROWS, bool)
     happened = random.random(ROWS) < expit(log_odds + random.choice([-SHIFT, SHIFT]) * planted)
     keys = pd.util.hash_pandas_object(rows, index=False).to_numpy()
-    found = find_segments(rows, Outcomes(log_odds, happened, np.ones(ROWS), keys), seed=0)
+    found = find_segments(rows, Outcomes(log_odds, happened, np.ones(ROWS), keys), seed=0).segments
     reported = [rows.eval(segment.rule, engine="python").to_numpy(bool) for segment in found]
     overlaps = [(own & planted).sum() / (own | planted).sum() for own in reported]
     return bool(found), max(overlaps, default=0) >= 0.5

@@ -6,6 +6,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from calibmon.alarms.advice import mend_and_withdraw
+from calibmon.alarms.alarm import Alarm, Onset
 from calibmon.stats.arrays import Array
 
 # Where a column shows several signs, the first explains the others.
@@ -13,24 +15,24 @@ Sign = Literal["empty", "swapped", "stuck", "unit", "unseen", "rearranged", "unr
 SIGNS: tuple[Sign, ...] = get_args(Sign)
 
 _LEAST_VARIANCE = 0.04**2  # no real batch is as steady as independent rows are
+_PRIOR_VARIANCE = {"unrelated": 0.2**2, "rearranged": 0.15**2}  # worth one batch, without `time`
+_CLUMPED = [SIGNS.index(sign) for sign in ("swapped", "unit", "unseen", "unrelated")]
 _MEMORY = 20  # batches
 _PACE = 0.5  # at which the usual level follows a season
+_LARGEST_LESSON = 1.0  # so that one true fault does not hide the next
 _ORDINARY_ERRORS = 2.0
 _KNOWING_BATCHES = 5
-_MOST_RUN = 4
+_LONGEST_DOUBT = 4  # batches, after which a sign that has proved nothing counts as ordinary
 _LONE_BATCH = 4  # times the evidence, since real days are odd more often than a normal law has it
-_LARGEST_LESSON = 1.0  # so that one true fault does not hide the next
-_CLUMPED = [SIGNS.index(sign) for sign in ("swapped", "unit", "unseen", "unrelated")]
-_PRIOR_VARIANCE = {"unrelated": 0.2**2, "rearranged": 0.15**2}
+_MOST_TOLD = 3
 
 
 @dataclass(frozen=True)
-class Variation:
+class InputVariation:
     """Holds the variance of each level between the reference's periods, beyond sampling."""
 
-    rows: int
-    sizes: tuple[float, ...]  # of windows, in rows; none without a `time`
-    variances: tuple[tuple[float, ...], ...]  # for each size
+    sizes: tuple[float, ...] = ()  # of windows, in rows; none without a `time`
+    variances: tuple[tuple[float, ...], ...] = ()  # for each size
 
     def at(self, rows: int) -> Array | float:
         if not self.sizes:
@@ -47,6 +49,7 @@ class Suspect:
     marker: int  # it stays the same while one fault lasts
     column: str
     finding: str
+    is_harmful: bool  # it moves the scores enough to set off other alarms
 
     @property
     def place(self) -> int:
@@ -56,19 +59,22 @@ class Suspect:
 @dataclass(frozen=True)
 class InputEvidence:
     rows: int
+    reference_rows: int
     levels: tuple[float, ...]  # aspects x signs
     suspects: tuple[Suspect, ...]  # the largest effect on the scores first
     moved: tuple[str, ...]  # the columns whose change moves the scores materially, likewise
+    strange: tuple[str, ...]  # those with the most values that the reference lacks
 
 
 @dataclass(frozen=True)
-class Run:
+class Streak:
     """Holds the batches in a row that have shown one sign."""
 
     suspect: Suspect
-    batches: tuple[str, ...]
-    evidence: float  # a log likelihood ratio
-    variance: float  # of the level in ordinary batches, as known when the run began
+    since: str
+    batches: int
+    evidence: float  # a log likelihood ratio, over the one that alarms
+    variance: float  # of the level in ordinary batches, as known when the streak began
     is_broken: bool
 
 
@@ -77,51 +83,77 @@ class InputHistory:
     batches: int = 0
     usual: tuple[float, ...] = ()  # each level in the latest ordinary batches
     variances: tuple[float, ...] = ()  # about that, beyond sampling
-    runs: tuple[Run, ...] = ()
-
-    @property
-    def broken(self) -> list[Run]:
-        """Return one run for each broken column."""
-        by_column: dict[str, Run] = {}
-        for run in sorted(self.runs, key=lambda run: run.suspect.sign == "unrelated"):
-            if run.is_broken:
-                by_column.setdefault(run.suspect.column, run)
-        return list(by_column.values())
+    streaks: tuple[Streak, ...] = ()
 
     def after(
-        self, evidence: InputEvidence, name: str, variation: Variation, level: float
+        self, evidence: InputEvidence, name: str, variation: InputVariation, level: float
     ) -> "InputHistory":
         """Add a batch. `level` is the chance of a false alarm that it may have."""
         levels = np.array(evidence.levels)
         usual, learned = (np.array(own or 0.0 * levels) for own in (self.usual, self.variances))
-        noise = 1 / evidence.rows + 1 / variation.rows
+        noise = 1 / evidence.rows + 1 / evidence.reference_rows
         variances = noise + self._between_batches(learned, variation, evidence.rows)
         # A level is ordinary anywhere between the reference's and that of the latest batches.
         excess = levels - np.clip(levels, np.minimum(usual, 0), np.maximum(usual, 0))
-        earlier = {(run.suspect.place, run.suspect.marker): run for run in self.runs}
-        is_informed = bool(variation.sizes) or self.batches >= _KNOWING_BATCHES
-        needed, runs = math.log(len(levels) / level), []
+        earlier = {(own.suspect.place, own.suspect.marker): own for own in self.streaks}
+        needed, streaks = math.log(len(levels) / level), []
         for suspect in evidence.suspects:
-            fresh = Run(suspect, (), 0.0, float(variances[suspect.place]), False)
-            run = earlier.get((suspect.place, suspect.marker), fresh)
-            squared = float(excess[suspect.place] ** 2 / run.variance)
-            is_odd = squared > _ORDINARY_ERRORS**2 and len(run.batches) < _MOST_RUN
-            if not run.is_broken and not is_odd:
+            fresh = Streak(suspect, name, 0, 0.0, float(variances[suspect.place]), False)
+            own = earlier.get((suspect.place, suspect.marker), fresh)
+            squared = float(excess[suspect.place] ** 2 / own.variance)
+            is_odd = squared > _ORDINARY_ERRORS**2 and own.batches < _LONGEST_DOUBT
+            if not own.is_broken and not is_odd:
                 continue
-            total = run.evidence + squared / 2
-            if run.batches:
-                is_broken = run.is_broken or total > needed
-            else:
-                # Until periods are known, one constant batch may be one day of a daily input.
-                is_broken = total > _LONE_BATCH * needed and (
-                    is_informed or suspect.sign != "stuck"
-                )
-            runs.append(Run(suspect, (*run.batches, name), total, run.variance, is_broken))
-        return replace(
-            self._learning(levels - usual, usual, learned, noise, runs), runs=tuple(runs)
-        )
+            total = round(own.evidence + squared / 2 / needed, 4)
+            # Until periods are known, one constant batch may be one day of a daily input.
+            is_plain = suspect.sign != "stuck" or self.knows_periods(variation)
+            is_broken = total > 1 if own.batches else total > _LONE_BATCH and is_plain
+            streak = replace(own, suspect=suspect, batches=own.batches + 1, evidence=total)
+            streaks.append(replace(streak, is_broken=own.is_broken or is_broken))
+        return self._learning(levels - usual, usual, learned, noise, tuple(streaks))
 
-    def _between_batches(self, learned: Array, variation: Variation, rows: int) -> Array:
+    def knows_periods(self, variation: InputVariation) -> bool:
+        return bool(variation.sizes) or self.batches >= _KNOWING_BATCHES
+
+    def corroborated(self) -> "InputHistory":
+        """Spare a clear sign the wait for a second batch, as when another alarm opens with it."""
+        streaks = (
+            replace(own, is_broken=own.is_broken or own.evidence > 1) for own in self.streaks
+        )
+        return replace(self, streaks=tuple(streaks))
+
+    @property
+    def broken(self) -> list[Streak]:
+        """Return one streak for each broken column. One that only lost its links comes last."""
+        by_column: dict[str, Streak] = {}
+        for own in sorted(self.streaks, key=lambda own: own.suspect.sign == "unrelated"):
+            if own.is_broken:
+                by_column.setdefault(own.suspect.column, own)
+        return list(by_column.values())
+
+    def alarm(self, name: str, current: Alarm | None) -> Alarm | None:
+        """Return the alarm that is open after the latest batch, which `name` names."""
+        if not (broken := self.broken):
+            return None
+        columns, oldest = (
+            tuple(s.suspect.column for s in broken),
+            max(broken, key=lambda s: s.batches),
+        )
+        told = [own.suspect.finding for own in broken[:_MOST_TOLD]]
+        if len(broken) > _MOST_TOLD:
+            told.append(f"{len(broken) - _MOST_TOLD} more columns look broken too")
+        began_at, since = self.batches - oldest.batches + 1, oldest.since
+        onset = Onset(oldest.suspect.aspect, began_at, self.batches, 0.0, 0, 0.0, True)
+        if current is not None:
+            onset, since = current.onset, current.since
+        finding = f"In {name}, an input looks broken: {'; '.join(told)}; since {since}."
+        opened_by = current.opened_by if current else name
+        # Each column counts twice, so that one more outgrows an acknowledgement.
+        severity = 2.0 * len(columns)
+        step = mend_and_withdraw(columns[:_MOST_TOLD])
+        return Alarm("input", finding, step, since, opened_by, severity, onset, columns)
+
+    def _between_batches(self, learned: Array, variation: InputVariation, rows: int) -> Array:
         variances = np.maximum(learned, variation.at(rows)).reshape(-1, len(SIGNS))
         # Where rows come in clumps of one value, new values and odd sizes come in clumps too.
         clumping = variances[:, SIGNS.index("stuck"), None] / 4
@@ -131,12 +163,12 @@ class InputHistory:
         return variances.ravel() + _LEAST_VARIANCE
 
     def _learning(
-        self, steps: Array, usual: Array, learned: Array, noise: float, runs: list[Run]
+        self, steps: Array, usual: Array, learned: Array, noise: float, streaks: tuple[Streak, ...]
     ) -> "InputHistory":
-        """Learn from the ordinary columns, and a little from the first batch of a run."""
+        """Learn from the ordinary columns, and a little from the first batch of a streak."""
         aspects = np.arange(len(steps)) // len(SIGNS)
-        is_ordinary = ~np.isin(aspects, [run.suspect.aspect for run in runs])
-        is_lasting = np.isin(aspects, [run.suspect.aspect for run in runs if run.batches[1:]])
+        is_ordinary = ~np.isin(aspects, [own.suspect.aspect for own in streaks])
+        is_lasting = np.isin(aspects, [own.suspect.aspect for own in streaks if own.batches > 1])
         largest = np.where(is_ordinary, np.inf, np.maximum(_LARGEST_LESSON, 9 * learned))
         weight = ~is_lasting / min(self.batches + 1, _MEMORY)
         learned = learned + weight * (np.minimum(steps**2, largest) - noise - learned)
@@ -144,4 +176,5 @@ class InputHistory:
             self.batches + 1,
             tuple((usual + _PACE * steps * is_ordinary).round(4).tolist()),
             tuple(np.maximum(learned, 0).round(6).tolist()),
+            streaks,
         )

@@ -1,10 +1,12 @@
 """Each input's change is put in words, and ranked by how far it moves the model's scores."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import chdtrc
 
+from calibmon.alarms.alarm import Alarm
 from calibmon.alarms.inputs import SIGNS, InputEvidence, Sign, Suspect
 from calibmon.causes.aspects import Aspect
 from calibmon.causes.profile import InputProfile
@@ -17,7 +19,7 @@ _MOST_LISTED, _MOST_DRAWN, _MOST_BLAMED = 100, 4, 3
 _SIGNIFICANCE = 0.01  # for all of a batch's columns together
 _LEAST_MOVED = 0.02  # the share of rows that must change bin
 # These are shares of the distance between two rows' scores.
-_LEAST_BROKEN_EFFECT, _LEAST_BLAMED_EFFECT = 0.001, 0.05
+_LEAST_BROKEN_EFFECT, _LEAST_HARMFUL_EFFECT, _LEAST_BLAMED_EFFECT = 0.001, 0.01, 0.05
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class InputChange:
     kind: str  # a sign of a broken feed, "drift" or "none"
     effect: float  # how far the change moves a row's predicted probabilities, on average
     moved: float  # the share of rows that would have to change bin to match the reference
+    broken: bool = False  # an `input` alarm names it
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class InputComparison:
     changes: tuple[InputChange, ...] = ()  # one a column, the largest effect first
     pictures: tuple[BeforeAfter, ...] = ()
     evidence: InputEvidence | None = None
+
+    def given(self, alarms: Sequence[Alarm]) -> "InputComparison":
+        """Mark the columns that an alarm calls broken, and put them first."""
+        broken = [name for alarm in alarms if alarm.kind == "input" for name in alarm.columns]
+
+        def rank(each: InputChange | BeforeAfter) -> int:
+            return [*broken, str(each.column)].index(str(each.column))
+
+        changes = [replace(each, broken=str(each.column) in broken) for each in self.changes]
+        ranked = tuple(sorted(changes, key=rank)), tuple(sorted(self.pictures, key=rank))
+        return InputComparison(*ranked, self.evidence)
 
 
 def compare_inputs(profile: InputProfile | None, summary: InputSummary | None) -> InputComparison:
@@ -70,33 +84,40 @@ class _Comparer:
         for at in sorted(ranked, key=lambda at: changes[at].kind not in SIGNS):
             by_column.setdefault(changes[at].column, at)
         listed = [at for at in ranked if by_column[changes[at].column] == at][:_MOST_LISTED]
+
+        def name(at: int) -> str:
+            return str(changes[at].column)
+
         suspects = [
-            Suspect(
-                at, sign, self._marker(at, sign), str(changes[at].column), self._words(at, sign)
-            )
+            Suspect(at, sign, self._marker(at, sign), name(at), self._words(at, sign), is_harmful)
             for at in listed
-            if changes[at].effect >= _LEAST_BROKEN_EFFECT * profile.spread
-            or not self._aspects[at].is_whole_column
+            for is_harmful in [self._matters(changes[at], at, _LEAST_HARMFUL_EFFECT)]
+            if self._matters(changes[at], at, _LEAST_BROKEN_EFFECT)
             for sign in self._signs_of(at)
         ]
-        blamed = [
-            at
-            for at in listed
-            if changes[at].effect >= _LEAST_BLAMED_EFFECT * profile.spread > 0
-            or (changes[at].moved >= 0.2 and not self._aspects[at].is_whole_column)
-        ]
+        blamed = [at for at in listed if self._matters(changes[at], at, _LEAST_BLAMED_EFFECT)]
         drawn = list(dict.fromkeys([*(each.aspect for each in suspects), *blamed]))
+        novel = sum(own.now - own.before for own in (self._signs.unseen, self._signs.empty))
+        strange = sorted(np.flatnonzero(novel >= _LEAST_MOVED), key=lambda at: -novel[at])
         evidence = InputEvidence(
             self._summary.rows,
+            profile.summary.rows,
             tuple(self._levels.round(3).ravel().tolist()),
             tuple(suspects),
-            tuple(str(changes[at].column) for at in blamed[:_MOST_BLAMED]),
+            tuple(map(name, blamed[:_MOST_BLAMED])),
+            tuple(dict.fromkeys(map(name, [*strange, *blamed])))[:_MOST_BLAMED],
         )
         return InputComparison(
             tuple(changes[at] for at in listed),
             tuple(self._picture(at, changes[at]) for at in drawn[:_MOST_DRAWN]),
             evidence,
         )
+
+    def _matters(self, change: InputChange, at: int, least: float) -> bool:
+        """A mean or a length says little of what a model sees, so any large change may matter."""
+        if not self._aspects[at].is_whole_column:
+            return change.kind in SIGNS or (change.kind == "drift" and change.moved >= 0.2)
+        return change.effect >= least * self._profile.spread > 0
 
     def _signs_of(self, at: int) -> list[Sign]:
         return [sign for sign, is_shown in zip(SIGNS, self._shown[at], strict=True) if is_shown]

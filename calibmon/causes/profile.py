@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from calibmon.alarms.inputs import SIGNS, Variation
+from calibmon.alarms.inputs import SIGNS, InputVariation
 from calibmon.causes.aspects import Aspect, aspects_of
 from calibmon.causes.influence import Predict, influences
 from calibmon.causes.signs import Signs
-from calibmon.causes.summary import LEAST_ROWS, Coding, InputSummary, summarise_inputs
+from calibmon.causes.summary import LEAST_ROWS, Coding, InputSummary, Matrix, summarise_inputs
 from calibmon.inputs.columns import Column
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.predictions import add_up
@@ -30,9 +30,9 @@ class InputProfile:
     aspects: tuple[Aspect, ...]
     coding: Coding
     summary: InputSummary
-    influences: tuple[Array, ...]  # for each aspect, how far scores move from bin to bin
+    influences: tuple[Matrix, ...]  # for each aspect, how far scores move from bin to bin
     spread: float  # how far apart the scores of two rows are
-    variation: Variation
+    variation: InputVariation
 
     def summarise(self, frame: pd.DataFrame) -> InputSummary | None:
         """Return None for a tensor that came as flat columns in the reference, and here as one."""
@@ -124,7 +124,7 @@ def _windows(periods: Array | None, rows: int) -> Array | None:
 
 def _variation(
     aspects: Sequence[Aspect], coding: Coding, parts: list[InputSummary], rows: int, periods: int
-) -> Variation:
+) -> InputVariation:
     """Measure how much the signs' levels vary between windows of growing length."""
     whole: InputSummary = add_up(parts)
     sizes, variances = [], []
@@ -140,7 +140,7 @@ def _variation(
         variances.insert(0, np.minimum(variances[0] * sizes[0] * periods / rows, np.pi**2))
         sizes.insert(0, rows / periods)
     shaped = np.reshape(variances, (len(sizes), len(aspects) * len(SIGNS))).round(5)
-    return Variation(whole.rows, tuple(sizes), tuple(map(tuple, shaped.tolist())))
+    return InputVariation(tuple(sizes), tuple(map(tuple, shaped.tolist())))
 
 
 def _is_named_as_calendar(aspect: Aspect) -> bool:

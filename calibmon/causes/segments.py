@@ -91,8 +91,24 @@ class Outcomes:
         return float(np.sqrt(max(by_unit @ by_unit, weighted**2 @ (chance * (1 - chance)))))
 
 
-def find_segments(features: pd.DataFrame, rows: Outcomes, seed: int) -> list[Segment]:
-    """Return the confirmed segments, worst first. Each is judged without the earlier ones' rows."""
+@dataclass(frozen=True)
+class SegmentSearch:
+    rows: int = 0
+    excess: float = 0.0  # of all those rows
+    segments: tuple[Segment, ...] = ()  # worst first
+    obstacle: str | None = None  # why there was no search
+
+
+def find_segments(features: pd.DataFrame, rows: Outcomes, seed: int) -> SegmentSearch:
+    if len(features) < LEAST_ROWS:
+        return SegmentSearch(len(features), obstacle=f"that needs {LEAST_ROWS} labelled rows")
+    found = sorted(_confirmed(features, rows, seed), key=lambda each: -abs(each.excess))
+    excess = float(rows.weights @ (rows.happened - expit(rows.log_odds)))
+    return SegmentSearch(len(features), excess, tuple(found))
+
+
+def _confirmed(features: pd.DataFrame, rows: Outcomes, seed: int) -> list[Segment]:
+    """Find one segment after another, each among the rows that the earlier ones have left."""
     scale = rows.weights.mean()
     rows = replace(
         rows, log_odds=rows.log_odds.clip(-_FARTHEST, _FARTHEST), weights=rows.weights / scale
@@ -122,7 +138,7 @@ def find_segments(features: pd.DataFrame, rows: Outcomes, seed: int) -> list[Seg
         if direction * segment.shift >= _LEAST_SHIFT:
             found.append(replace(segment, excess=float(segment.excess * scale)))
         is_left &= ~meets
-    return sorted(found, key=lambda each: -abs(each.excess))
+    return found
 
 
 def _meets(rule: Rule, bins: Array) -> Array:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from calibmon.alarms.inputs import SIGNS
+from calibmon.alarms.inputs import SIGNS, Sign
 from calibmon.causes.aspects import Aspect
 from calibmon.causes.summary import Coding, InputSummary, inner_bins
 from calibmon.stats.arrays import Array, ratio
@@ -21,6 +21,13 @@ _LEAST_ODDS_RATIO = 5
 _LEAST_FACTOR = 2.5
 _LEAST_VALUES = 10
 _LEAST_LINK = 0.25  # the length of a column's vector of correlations
+_STRANGE_ROWS = ("unit", "unseen", "rearranged", "unrelated")
+_SIGNS_OF_MEASURES: dict[str, tuple[Sign, ...]] = {
+    "length": ("empty", "stuck"),
+    "mean": ("empty", "stuck"),
+    "range": ("unit",),
+    "presence": ("empty",),
+}
 
 
 @dataclass(frozen=True)
@@ -74,15 +81,18 @@ class Signs:
             "swapped": self.partners >= 0,
             "stuck": self._is_stuck,
             "unit": self._is_in_other_unit,
-            "unseen": self.unseen.has_jumped(np.where(self._is_number, 0.6, 2 * _LEAST_SHARE)),
+            "unseen": self._has_other_values,
             "rearranged": self._rearrangement[1],
         }
         shown = {sign: own & has_values for sign, own in shown.items()}
         shown["empty"] = self.empty.has_jumped(_LEAST_SHARE)
         shown["unrelated"] = self._unrelated(np.any(list(shown.values()), axis=0))
-        for sign in ("stuck", "unit", "unseen", "rearranged", "unrelated"):
-            shown[sign] &= ~self._is_calendar
-        return np.column_stack([shown[sign] for sign in SIGNS])
+        table = np.column_stack([shown[sign] for sign in SIGNS])
+        table &= [np.isin(SIGNS, _possible_signs(aspect)) for aspect in self._aspects]
+        is_strange = np.isin(SIGNS, _STRANGE_ROWS)
+        accused = table[:, is_strange].any(1) & ~table[:, :2].any(1)
+        # Where many columns are off at once, it is the rows that come from elsewhere.
+        return table & ~(is_strange & (accused.sum() > max(2, len(table) / 3)))
 
     @cached_property
     def empty(self) -> Shares:
@@ -92,6 +102,14 @@ class Signs:
     @cached_property
     def unseen(self) -> Shares:
         return Shares(*(side.unseen / side.rows for side in self._sides))
+
+    @cached_property
+    def _has_other_values(self) -> Array:
+        """A renamed category takes its old name's place, where a new one thins out all alike."""
+        now, before = (side.counts / side.rows for side in self._sides)
+        vanished = (before * (now <= before / 20)).sum(1)
+        is_renamed = self.unseen.has_jumped(_LEAST_SHARE) & (vanished >= self.unseen.now / 2)
+        return np.where(self._is_number, self.unseen.has_jumped(0.6), is_renamed)
 
     @cached_property
     def stuck_buckets(self) -> Array:
@@ -226,6 +244,13 @@ class Signs:
             worst = np.where(is_lost, loss, -np.inf).argmax()
             found[coded[worst]] = left_out[worst] = True
         return found
+
+
+def _possible_signs(aspect: Aspect) -> tuple[Sign, ...]:
+    if aspect.is_calendar:
+        return "empty", "swapped"
+    # Other pictures or texts have other means and lengths, and no feed is to blame for that.
+    return SIGNS if aspect.is_whole_column else _SIGNS_OF_MEASURES[aspect.measure]
 
 
 def correlations(products: Array) -> Array:

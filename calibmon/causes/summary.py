@@ -3,10 +3,11 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import AfterValidator
 
 from calibmon.causes.aspects import OUTER_BINS, Aspect, categories_in, in_single_precision
 from calibmon.stats.arrays import Array
@@ -14,6 +15,8 @@ from calibmon.stats.arrays import Array
 BUCKETS = 128
 LEAST_ROWS = 30  # counts of fewer rows say little, and too much about each
 _LEAST_SUMMED = 5
+
+Matrix = Annotated[Any, AfterValidator(np.array)]  # an array, which is stored as lists
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,12 @@ class Coding:
 class InputSummary:
     """Each array but the last has a row for each aspect."""
 
-    counts: Array  # of the rows in each bin, padded with zeros
-    unseen: Array  # rows with a value that the reference does not have, or beyond its range
-    repeats: Array  # rows by a hash of their value: a stuck value fills one bucket
-    magnitudes: Array  # rows by their value's leading digits, alike for every column
-    sums: Array  # over finite values other than 0: of 1, x, log |x| and its square
-    products: Array  # of 1 and the codes, each with each
+    counts: Matrix  # of the rows in each bin, padded with zeros
+    unseen: Matrix  # rows with a value that the reference does not have, or beyond its range
+    repeats: Matrix  # rows by a hash of their value: a stuck value fills one bucket
+    magnitudes: Matrix  # rows by their value's leading digits, alike for every column
+    sums: Matrix  # over finite values other than 0: of 1, x, log |x| and its square
+    products: Matrix  # of 1 and the codes, each with each
 
     @property
     def rows(self) -> int:

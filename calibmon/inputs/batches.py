@@ -12,10 +12,12 @@ from calibmon.errors import CalibmonError, nearest
 from calibmon.inputs.cells import CellReader, trimmed
 from calibmon.inputs.columns import Column, Header, InputSchema
 from calibmon.inputs.features import FeatureReader
-from calibmon.inputs.table import Name, Table, chunk_rows
+from calibmon.inputs.slices import edges_in
+from calibmon.inputs.table import TEXT, Name, Table, chunk_rows
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import Spellings
+from calibmon.stats.ranges import in_ranges, names_codes
 from calibmon.stats.validation import check_weights, cluster_keys
 
 SLICE_PREFIX = "slice:"
@@ -46,6 +48,7 @@ class BatchReader:
     """Matches a table's columns at once, so that a missing one is named before any row is scored.
 
     `saved` names the columns of saved scores. The settings in `optional` may name absent columns.
+    A table that `is_partition` can be read only once, and may be empty.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class BatchReader:
         settings: Settings,
         saved: tuple[str, ...] = (),
         optional: tuple[str, ...] = (),
-        may_be_empty: bool = False,
+        is_partition: bool = False,
     ) -> None:
         self.table, self._input_schema = table, input_schema
         self._cells = CellReader(table, settings)
@@ -74,7 +77,8 @@ class BatchReader:
         sliced = {SLICE_PREFIX + name: header.require(name, "a `slice`") for name in settings.slice}
         self._facts |= sliced
         self._inputs = self._match_inputs(header, other_roles, set(sliced.values()))
-        self._settled, self._may_be_empty = False, may_be_empty
+        self._settled, self._is_partition = False, is_partition
+        self.slice_edges = dict(input_schema.slice_edges)
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -146,7 +150,7 @@ class BatchReader:
             step = chunk_rows(abs(sum(sizes))) if sizes else len(chunk)
             for start in range(0, len(chunk), step):
                 yield self._read(chunk.iloc[start : start + step])
-        if not self._settled and not self._may_be_empty:
+        if not self._settled and not self._is_partition:
             raise CalibmonError(f"{self.table.name} has no rows. Give at least one.")
 
     def _settle(self, chunk: pd.DataFrame) -> None:
@@ -162,6 +166,20 @@ class BatchReader:
         numeric += self._saved + ([self._facts["weight"]] if "weight" in self._facts else [])
         self._cells.settle_decimal_mark([chunk.iloc[:, position] for position in numeric])
         self._settled = True
+        if not self._is_partition:
+            self.slice_edges |= edges_in(self.table, self._numeric_slices(chunk), self._cells)
+
+    def _numeric_slices(self, chunk: pd.DataFrame) -> dict[str, int]:
+        """Find the slices of numbers whose groups the reference has not settled."""
+        kinds, found = {position: column.kind for column, position in self._inputs}, {}
+        for fact, position in self._facts.items():
+            name, cells = fact.removeprefix(SLICE_PREFIX), chunk.iloc[:, position]
+            if name == fact or name in self._input_schema.slice_values or names_codes(name):
+                continue
+            guess = self._features.settle(Column(name), cells, InputSchema(), alone=False).kind
+            if kinds.get(position, guess) == "number" and cells.dtype != "category":
+                found[name] = position
+        return found
 
     def _read(self, chunk: pd.DataFrame) -> Chunk:
         cells = [column for _, column in chunk.items()]
@@ -184,6 +202,10 @@ class BatchReader:
             return check_weights(self._cells.numbers(cells), locate)
         if fact == "time":
             return self._cells.times(cells)
+        if fact.startswith(SLICE_PREFIX) and (
+            edges := self.slice_edges.get(fact.removeprefix(SLICE_PREFIX))
+        ):
+            return pd.Series(in_ranges(self._cells.numbers(cells), edges), cells.index, TEXT)
         text = trimmed(cells)
         if fact == "id" and (lost := text.str.fullmatch(r"\d\.\d+[eE]\+\d\d")).any():
             self._cells.fail(

@@ -34,6 +34,7 @@ class InputSchema:
     takes_image_files: bool = False
     takes_text: bool = False
     slice_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the reference's
+    slice_edges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # likewise
 
 
 class Header:

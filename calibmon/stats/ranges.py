@@ -1,11 +1,17 @@
 """Numbers are cut into ranges of about equal size, at edges that read well."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from calibmon.stats.arrays import Array
+
+_SLICE_RANGES = 5
+_MOST_WHOLE_GROUPS, _MOST_FRACTIONAL_GROUPS = 40, 12
+_CODES = re.compile(r"(?i:(\b|_)(id|code|zip|zipcode|postcode))$|[a-z](Id|ID|Code)$")
 
 
 def round_edges(distinct: Array, counts: Array, ranges: int) -> tuple[float, ...]:
@@ -48,3 +54,24 @@ def range_names(edges: Sequence[float]) -> list[str]:
     texts = [f"{edge:.15g}" for edge in edges]
     inner = [f"{low} to under {high}" for low, high in pairwise(texts)]
     return [f"under {texts[0]}", *inner, f"{texts[-1]} or more"]
+
+
+def slice_edges(counts: pd.Series) -> tuple[float, ...]:
+    """Return where to cut a slice with these counts of values; nowhere if they are few."""
+    counts = counts[np.isfinite(counts.index)].sort_index()
+    distinct = counts.index.to_numpy(float)
+    is_whole = bool((distinct == distinct.round()).all())
+    if len(distinct) <= (_MOST_WHOLE_GROUPS if is_whole else _MOST_FRACTIONAL_GROUPS):
+        return ()
+    return round_edges(distinct, counts.to_numpy(), _SLICE_RANGES)
+
+
+def in_ranges(values: Array, edges: Sequence[float]) -> Array:
+    """Return the name of each value's range, or None for a gap."""
+    names = np.array([*range_names(edges), None], object)
+    return names[np.where(np.isnan(values), -1, np.searchsorted(edges, values, "right"))]
+
+
+def names_codes(column: object) -> bool:
+    """Tell from its name that a column's numbers stand for things, and have no order."""
+    return _CODES.search(str(column)) is not None

@@ -1,0 +1,68 @@
+"""The next step follows from all the open alarms together, since one cause may raise several."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from calibmon.alarms.alarm import Alarm
+
+RECALIBRATE = "calibmon recalibrate"
+RETRAIN = "retrain the model, since no correction restores a ranking"
+RETRAIN_IF_IT_MATTERS = "retrain the model if the loss matters, since no correction restores it"
+AFTER_A_LOSS = (
+    "choose a new threshold, or retrain the model, since the rows themselves have changed"
+)
+WAIT = "wait for the missing labels, since a correction fitted on those that are in could be biased"
+SEE_THE_INPUTS = "see in the batch's report which inputs moved, and whether they were meant to"
+NO_INPUT_EXPLAINS = (
+    "check what produces the scores, since no one input explains this; labels will show if it harms"
+)
+_NEW_REFERENCE = "give a new reference with calibmon init --replace --reference FILE"
+AFTER_STRANGE_ROWS = (
+    "find where the strange rows in the batch's report come from; if they are a mistake, mend the "
+    f"feed and withdraw their batches, and if they are the new normal, {_NEW_REFERENCE}"
+)
+_THEN_WITHDRAW = f", and run calibmon withdraw --broken; if the change is meant, {_NEW_REFERENCE}"
+_LEAST_RANKING_KEPT = 0.55
+
+
+def mend_and_withdraw(columns: Sequence[str]) -> str:
+    return f"mend the feed of {', '.join(f'`{name}`' for name in columns)}{_THEN_WITHDRAW}"
+
+
+def after_a_loss_of_auroc(before: float, now: float) -> str:
+    """Noisier outcomes lower AUROC and the slope alike, and then a correction still helps."""
+    is_lost = now - 0.5 < _LEAST_RANKING_KEPT * (before - 0.5)
+    return RETRAIN if is_lost else RETRAIN_IF_IT_MATTERS
+
+
+def advised(alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
+    """Give each alarm the step of the one that explains it."""
+    return tuple(replace(alarm, next=leader(alarm, alarms).next) for alarm in alarms)
+
+
+def leader(alarm: Alarm, alarms: Sequence[Alarm]) -> Alarm:
+    """Return the alarm that names this one's cause best, which may be itself."""
+    by_kind = {each.kind: each for each in alarms}
+    broken, strange = by_kind.get("input"), by_kind.get("ood")
+    if broken is not None and not broken.acknowledged:
+        return broken
+    if strange is not None and alarm.kind != "input" and began_together(alarm, strange):
+        return strange
+    calibration, performance = by_kind.get("calibration"), by_kind.get("performance")
+    if calibration is None or performance is None:
+        return alarm
+    if alarm.kind == "calibration" and performance.next == RETRAIN:
+        return leader(performance, alarms)
+    return leader(calibration, alarms) if alarm.next == AFTER_A_LOSS else alarm
+
+
+def began_together(first: Alarm, second: Alarm) -> bool:
+    return first.since == second.since or first.opened_by == second.opened_by
+
+
+def without_a_monitor(alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
+    """Leave out the commands that only a monitor has."""
+    return tuple(
+        replace(alarm, next=alarm.next.replace(_THEN_WITHDRAW, ", and measure again"))
+        for alarm in alarms
+    )

@@ -1,0 +1,97 @@
+"""A bounded sample of rows stays in memory, with its inputs, for the search for segments."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+
+from calibmon.causes.segments import Outcomes
+from calibmon.inputs.batches import SLICE_PREFIX, Chunk
+from calibmon.inputs.columns import Column
+from calibmon.inputs.row_hashes import mixed, row_hashes, text_keys
+from calibmon.scoring.output_spec import OutputSpec
+from calibmon.scoring.records import record_table, uncorrected_predictions
+from calibmon.scoring.row_keys import occurrences
+from calibmon.scoring.sample import smallest
+from calibmon.stats.arrays import Array, to_array
+from calibmon.stats.classes import UNLABELLED
+from calibmon.stats.corrected import corrected
+from calibmon.stats.rows import describe_rows
+
+KEPT_ROWS = 50_000
+_KEPT_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """It adds up over chunks, and is never stored."""
+
+    rows: Chunk  # its features are the columns that a rule can name
+    keys: Array  # the rows with the smallest random keys stay
+
+    @classmethod
+    def of(
+        cls, batch: Chunk, columns: tuple[Column, ...], scores: Array, keys: Array
+    ) -> "KeptRows | None":
+        plain = [c.name for c in columns if c.kind in ("number", "boolean", "text", "other")]
+        sliced = {
+            own: cells
+            for name, cells in batch.facts.items()
+            if (own := name.removeprefix(SLICE_PREFIX)) != name and own not in batch.features
+        }
+        if not len(keys) or not (plain or sliced):
+            return None
+        features = batch.features[plain].assign(**sliced)
+        return cls(Chunk(features, batch.facts, scores), keys)._trimmed()
+
+    def __add__(self, other: "KeptRows") -> "KeptRows":
+        first, second = self.rows, other.rows
+        assert first.scores is not None and second.scores is not None
+        rows = Chunk(
+            pd.concat([first.features, second.features], ignore_index=True),
+            pd.concat([first.facts, second.facts], ignore_index=True),
+            np.concatenate([first.scores, second.scores]),
+        )
+        return KeptRows(rows, np.concatenate([self.keys, other.keys]))._trimmed()
+
+    def _trimmed(self) -> "KeptRows":
+        assert self.rows.scores is not None
+        width = self.rows.features.shape[1] + self.rows.scores.shape[1]
+        kept = smallest(self.keys, min(KEPT_ROWS, _KEPT_VALUES // width + 1))
+        return (
+            self if len(kept) == len(self.keys) else KeptRows(self.rows.take(kept), self.keys[kept])
+        )
+
+    def labelled(self, spec: OutputSpec) -> tuple[pd.DataFrame, Outcomes]:
+        """Return the inputs and outcomes of the rows that have a label and a weight."""
+        rows = self.rows
+        assert rows.scores is not None
+        table = record_table(rows.facts.filter(["row", "label", "weight"]), rows.scores)
+        predictions = corrected(
+            uncorrected_predictions(table, spec, torch.device("cpu")), spec.correction
+        )
+        described, weights = describe_rows(predictions), predictions.weight_array()
+        labels = predictions.on_device(predictions.labels)
+        outcomes = Outcomes(
+            to_array(described.event.log_odds).ravel(),
+            to_array(described.happened(labels, predictions.score_spec)),
+            weights,
+            _units(rows),
+        )
+        counts = (predictions.labels != UNLABELLED) & (weights > 0)
+        return rows.features[counts], outcomes.take(counts)
+
+
+def _units(rows: Chunk) -> Array:
+    """Key the rows that may share an outcome: a cluster's, a repeated id's, or identical ones."""
+    if "cluster" in rows.facts:
+        return rows.facts["cluster"].to_numpy(np.uint64)
+    keys = row_hashes(Chunk(rows.features, rows.facts[[]], rows.scores))
+    # Among a few coarse columns, rows are identical by chance and not because they belong together.
+    if len(np.unique(keys)) < len(keys) / 20:
+        keys = mixed(keys + occurrences(keys))
+    if "id" not in rows.facts:
+        return keys
+    is_repeated = (rows.facts["id"].duplicated(keep=False) & rows.facts["id"].notna()).to_numpy()
+    return np.where(is_repeated, text_keys(rows.facts["id"]), keys)
