@@ -22,7 +22,8 @@ AFTER_STRANGE_ROWS = (
     f"feed and withdraw their batches, and if they are the new normal, {_NEW_REFERENCE}"
 )
 _THEN_WITHDRAW = f", and run calibmon withdraw --broken; if the change is meant, {_NEW_REFERENCE}"
-_LEAST_RANKING_KEPT = 0.55
+_LEAST_RANKING_KEPT = 0.55  # of the AUROC above one half
+_CAUSES_FIRST = ("input", "ood", "calibration", "performance", "confidence")
 
 
 def mend_and_withdraw(columns: Sequence[str]) -> str:
@@ -37,26 +38,37 @@ def after_a_loss_of_auroc(before: float, now: float) -> str:
 
 def advised(alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
     """Give each alarm the step of the one that explains it."""
-    return tuple(replace(alarm, next=leader(alarm, alarms).next) for alarm in alarms)
+    return tuple(replace(alarm, next=_leader(alarm, alarms).next) for alarm in alarms)
 
 
-def leader(alarm: Alarm, alarms: Sequence[Alarm]) -> Alarm:
+def _leader(alarm: Alarm, alarms: Sequence[Alarm]) -> Alarm:
     """Return the alarm that names this one's cause best, which may be itself."""
     by_kind = {each.kind: each for each in alarms}
-    broken, strange = by_kind.get("input"), by_kind.get("ood")
-    if broken is not None and not broken.acknowledged:
+    if broken := broken_input(alarms):
         return broken
-    if strange is not None and alarm.kind != "input" and began_together(alarm, strange):
+    strange = by_kind.get("ood")
+    if strange is not None and alarm.kind != "input" and _began_together(alarm, strange):
         return strange
     calibration, performance = by_kind.get("calibration"), by_kind.get("performance")
     if calibration is None or performance is None:
         return alarm
     if alarm.kind == "calibration" and performance.next == RETRAIN:
-        return leader(performance, alarms)
-    return leader(calibration, alarms) if alarm.next == AFTER_A_LOSS else alarm
+        return _leader(performance, alarms)
+    return _leader(calibration, alarms) if alarm.next == AFTER_A_LOSS else alarm
 
 
-def began_together(first: Alarm, second: Alarm) -> bool:
+def incident_of(alarm: Alarm, alarms: Sequence[Alarm]) -> Alarm:
+    """Return the alarm that stands for all those that began with this one and share its step."""
+    alike = (each for each in alarms if each.next == alarm.next and _began_together(alarm, each))
+    return min(alike, key=lambda each: _CAUSES_FIRST.index(each.kind))
+
+
+def broken_input(alarms: Sequence[Alarm]) -> Alarm | None:
+    """Return an `input` alarm that nobody has acknowledged."""
+    return next((each for each in alarms if each.kind == "input" and not each.acknowledged), None)
+
+
+def _began_together(first: Alarm, second: Alarm) -> bool:
     return first.since == second.since or first.opened_by == second.opened_by
 
 

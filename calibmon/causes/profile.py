@@ -45,11 +45,11 @@ def fit_input_profile(
     columns: Sequence[Column],
     sample: pd.DataFrame,
     probabilities: Array,
-    rows: int,
+    rows: int = 0,
     periods: Array | None = None,
     predict: Predict | None = None,
 ) -> InputProfile | None:
-    """Profile a sample of a reference of `rows` rows. `periods` has their times, or clusters."""
+    """Profile a sample. `periods` has its times or clusters, and `rows` the reference's size."""
     if not columns or len(sample) < LEAST_ROWS:
         return None
     # An order of their own makes the profile independent of the order of the rows.

@@ -14,7 +14,7 @@ from calibmon.stats.arrays import Array
 
 BUCKETS = 128
 LEAST_ROWS = 30  # counts of fewer rows say little, and too much about each
-_LEAST_SUMMED = 5
+_LEAST_STORED, _LEAST_SUMMED = 10, 5
 
 Matrix = Annotated[Any, AfterValidator(np.array)]  # an array, which is stored as lists
 
@@ -45,8 +45,10 @@ class InputSummary:
     def __add__(self, other: "InputSummary") -> "InputSummary":
         return InputSummary(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
-    def without_lone_values(self) -> "InputSummary":
-        """Return what may be stored: a sum over a few rows would give their values away."""
+    def for_storage(self) -> "InputSummary | None":
+        """Leave out what would give rows away: a few rows' counts, and a few values' sums."""
+        if self.rows < _LEAST_STORED:
+            return None
         return replace(self, sums=self.sums * (self.sums[:, :1] >= _LEAST_SUMMED))
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,16 +13,17 @@ from calibmon.causes.segments import SegmentSearch, find_segments
 from calibmon.inputs.batches import Chunk
 from calibmon.inputs.columns import Column
 from calibmon.pipeline.scoring import ScoredRows
+from calibmon.reports.wording import BatchReport
 from calibmon.scoring.kept_rows import KeptRows
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import row_count
 from calibmon.scoring.scorer import Scorer
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
-from calibmon.stats.report import Report
 
 _NO_COLUMNS = "the model has no input that a rule can name; name some in `features` or `slice`"
 _NO_LABELS = "no row has a label"
+_EXPLAIN = "To see which rows are affected, run calibmon explain --batch FILE on the batch's file."
 
 
 def profile_inputs(
@@ -57,16 +59,24 @@ def search_segments(kept: KeptRows | None, spec: OutputSpec, seed: int) -> Segme
     return find_segments(*kept.labelled(spec), seed)
 
 
-def segments_if_due(
+def with_causes(
+    batch: BatchReport,
     kept: KeptRows | None,
     spec: OutputSpec,
-    report: Report,
     alarms: Sequence[Alarm],
     settings: Settings,
-) -> SegmentSearch | None:
-    """Search on request, and in a labelled batch whose alarms no broken input explains."""
-    if report.diagnosis is None:
-        return SegmentSearch(obstacle=_NO_LABELS) if settings.segments else None
-    kinds = {alarm.kind for alarm in alarms}
-    is_due = kinds and "input" not in kinds and kept and not report.diagnosis.is_waiting
-    return search_segments(kept, spec, settings.seed) if settings.segments or is_due else None
+) -> BatchReport:
+    """Put broken inputs first. Search for segments on request, or if an alarm has no such cause."""
+    batch, diagnosis = replace(batch, inputs=batch.inputs.given(alarms)), batch.report.diagnosis
+    if diagnosis is None:
+        return (
+            replace(batch, search=SegmentSearch(obstacle=_NO_LABELS))
+            if settings.segments
+            else batch
+        )
+    is_due = alarms and not diagnosis.is_waiting and all(own.kind != "input" for own in alarms)
+    if settings.segments or (is_due and kept):
+        return replace(batch, search=search_segments(kept, spec, settings.seed))
+    if is_due and batch.inputs.changes:  # The labels came later, and a batch stores no inputs.
+        return replace(batch, notes=[*batch.notes, _EXPLAIN])
+    return batch

@@ -1,6 +1,7 @@
 """A bounded sample of rows stays in memory, with its inputs, for the search for segments."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -29,21 +30,31 @@ class KeptRows:
 
     rows: Chunk  # its features are the columns that a rule can name
     keys: Array  # the rows with the smallest random keys stay
+    most: int
 
     @classmethod
     def of(
-        cls, batch: Chunk, columns: tuple[Column, ...], scores: Array, keys: Array
+        cls, batch: Chunk, columns: tuple[Column, ...], chosen: Array, keys: Array
     ) -> "KeptRows | None":
+        """Keep some of the `chosen` rows of a batch that has its scores."""
+        assert batch.scores is not None
         plain = [c.name for c in columns if c.kind in ("number", "boolean", "text", "other")]
         sliced = {
             own: cells
             for name, cells in batch.facts.items()
             if (own := name.removeprefix(SLICE_PREFIX)) != name and own not in batch.features
         }
-        if not len(keys) or not (plain or sliced):
+        if not len(chosen) or not (plain or sliced):
             return None
-        features = batch.features[plain].assign(**sliced)
-        return cls(Chunk(features, batch.facts, scores), keys)._trimmed()
+        most = min(KEPT_ROWS, _KEPT_VALUES // (len(plain) + batch.scores.shape[1]) + 1)
+        chosen = chosen[smallest(keys[chosen], most)]
+        rows = replace(batch, features=batch.features[plain].assign(**sliced))
+        return cls(rows.take(chosen), keys[chosen], most)
+
+    @property
+    def bar(self) -> float:
+        """Return the key that a later row must be below."""
+        return float(self.keys.max()) if len(self.keys) == self.most else math.inf
 
     def __add__(self, other: "KeptRows") -> "KeptRows":
         first, second = self.rows, other.rows
@@ -53,15 +64,8 @@ class KeptRows:
             pd.concat([first.facts, second.facts], ignore_index=True),
             np.concatenate([first.scores, second.scores]),
         )
-        return KeptRows(rows, np.concatenate([self.keys, other.keys]))._trimmed()
-
-    def _trimmed(self) -> "KeptRows":
-        assert self.rows.scores is not None
-        width = self.rows.features.shape[1] + self.rows.scores.shape[1]
-        kept = smallest(self.keys, min(KEPT_ROWS, _KEPT_VALUES // width + 1))
-        return (
-            self if len(kept) == len(self.keys) else KeptRows(self.rows.take(kept), self.keys[kept])
-        )
+        kept = smallest(keys := np.concatenate([self.keys, other.keys]), self.most)
+        return KeptRows(rows.take(kept), keys[kept], self.most)
 
     def labelled(self, spec: OutputSpec) -> tuple[pd.DataFrame, Outcomes]:
         """Return the inputs and outcomes of the rows that have a label and a weight."""
