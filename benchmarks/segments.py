@@ -17,7 +17,7 @@ from benchmarks.tables import print_header, print_row
 from calibmon.causes.segments import Outcomes, find_segments
 
 ROWS, SHARE, SHIFT = 20_000, 0.05, 0.7
-TRIALS = 60
+TRIALS = 50
 
 
 def planted_rule(rows: pd.DataFrame, conditions: int, random: np.random.Generator) -> np.ndarray:

@@ -145,8 +145,7 @@ def test_a_fault_is_named_within_two_batches_and_clears_at_once(profile, name):
 def test_a_recoding_that_keeps_every_share_shows_in_the_other_columns(profile):
     mirrored = {"side": {"east": "west", "west": "east"}}
     found = broken(profile, [bookings(2000, seed).replace(mirrored) for seed in (1, 2)])
-    # Nothing tells which of two columns that go only with each other has turned round.
-    assert found[-1] in ({"side": "unrelated"}, {"view": "unrelated"})
+    assert found[-1] == {"side": "unrelated"}
 
 
 def mixed(rows, seed):
@@ -160,7 +159,7 @@ DRIFTS = {
     "dearer": lambda rows, _: rows.assign(price=rows["price"] * 1.5),
     "a trend": lambda rows, step: rows.assign(price=rows["price"] * 1.04**step),
     "another mix": mixed,
-    "a new category": lambda rows, _: rows.assign(side=rows["side"].shift(400, fill_value="south")),
+    "a new category": lambda rows, _: rows.assign(side=rows["side"].mask(rows.index < 400, "south")),
     "an ignored column": lambda rows, _: rows.assign(unused=np.nan),
 }
 

@@ -241,7 +241,9 @@ class Signs:
             if not is_lost.any():
                 break
             loss = (1 - kept) * length + 0.5 * np.sqrt(self._swaps[2][coded])
-            worst = np.where(is_lost, loss, -np.inf).argmax()
+            # Two columns that go only with each other tie, and chance must not choose between them.
+            is_worst = is_lost & (loss >= 0.9 * loss[is_lost].max())
+            worst = (is_worst * (2 - self._is_number[coded])).argmax()
             found[coded[worst]] = left_out[worst] = True
         return found
 
