@@ -18,6 +18,7 @@ from calibmon.causes.segments import Outcomes, find_segments
 
 ROWS, SHARE, SHIFT = 20_000, 0.05, 0.7
 TRIALS = 50
+CLEAR = 6  # standard errors, for one who knows the rule
 
 
 def planted_rule(rows: pd.DataFrame, conditions: int, random: np.random.Generator) -> np.ndarray:
@@ -37,8 +38,8 @@ def planted_rule(rows: pd.DataFrame, conditions: int, random: np.random.Generato
             return meets
 
 
-def trial(case: Case, conditions: int, seed: int) -> tuple[bool, bool]:
-    """Tell whether any segment is reported, and whether one is mostly the planted one."""
+def trial(case: Case, conditions: int, seed: int) -> tuple[bool, bool, bool]:
+    """Tell whether any segment is reported, one is mostly the planted one, and that is clear."""
     random = np.random.default_rng([seed, conditions])
     rows = case.later.sample(ROWS, replace=len(case.later) < ROWS, random_state=seed)
     rows = rows[case.features].reset_index(drop=True)
@@ -50,19 +51,22 @@ def trial(case: Case, conditions: int, seed: int) -> tuple[bool, bool]:
     found = find_segments(rows, Outcomes(log_odds, happened, np.ones(ROWS), keys), seed=0).segments
     reported = [rows.eval(segment.rule, engine="python").to_numpy(bool) for segment in found]
     overlaps = [(own & planted).sum() / (own | planted).sum() for own in reported]
-    return bool(found), max(overlaps, default=0) >= 0.5
+    chance = expit(log_odds[planted])
+    is_clear = (happened[planted] - chance).sum() ** 2 >= CLEAR**2 * (chance * (1 - chance)).sum()
+    return bool(found), max(overlaps, default=0) >= 0.5, bool(is_clear)
 
 
 def main(folder: Path, names: tuple[str, ...] = (*TUNED_ON, *UNTOUCHED)) -> None:
-    print_header("table", "1 condition", "2 conditions", "3 conditions", "false finds")
+    rules = "1 condition", "2 conditions", "3 conditions"
+    print_header("table", *rules, "all", f"of those {CLEAR} standard errors off", "false finds")
     for name in names:
         case = load_case(folder, name)
-        found = [
-            np.mean([trial(case, conditions, seed)[1] for seed in range(TRIALS)])
-            for conditions in (1, 2, 3)
-        ]
-        false = np.mean([trial(case, 0, seed)[0] for seed in range(2 * TRIALS)])
-        print_row(name, *(f"{share:.0%}" for share in found), f"{false:.1%}")
+        trials = [[trial(case, size, seed) for seed in range(TRIALS)] for size in (1, 2, 3)]
+        _, found, is_clear = np.moveaxis(np.array(trials), 2, 0)
+        false = sum(trial(case, 0, seed)[0] for seed in range(2 * TRIALS))
+        shares = [f"{share:.0%}" for share in (*found.mean(1), found.mean())]
+        clear = f"{found[is_clear].sum()} of {is_clear.sum()}"
+        print_row(name, *shares, clear, f"{false} of {2 * TRIALS}")
 
 
 if __name__ == "__main__":

@@ -83,11 +83,11 @@ class Outcomes:
         observed = (self.weights @ self.happened + 0.5) / (total + 1) * total
         return brentq(lambda a: self.weights @ expit(self.log_odds + a) - observed, -60, 60)
 
-    def error(self, influence: Array, chance: Array) -> float:
-        """Return the standard error of a sum of residuals: the larger of two estimates."""
+    def error(self, influence: Array, chance: Array, fitted: Array) -> float:
+        """Return the standard error of a sum of residuals: by clusters, or by `chance` if more."""
         units = np.unique(self.keys, return_inverse=True)[1]
         weighted = influence * self.weights
-        by_unit = np.bincount(units, weighted * (self.happened - chance))
+        by_unit = np.bincount(units, weighted * (self.happened - fitted))
         return float(np.sqrt(max(by_unit @ by_unit, weighted**2 @ (chance * (1 - chance)))))
 
 
@@ -154,7 +154,10 @@ def _p_value(rows: Outcomes, meets: Array, direction: float) -> float:
     root = np.sqrt(rows.weights * chance * (1 - chance))
     influence = meets - terms @ np.linalg.lstsq(terms * root[:, None], meets * root, rcond=1e-9)[0]
     score = (influence * rows.weights) @ (rows.happened - chance)
-    return float(stdtr(units - 1, -direction * score / (rows.error(influence, chance) + 1e-6)))
+    # The segment's own shift is no part of the spread between its clusters.
+    shift = score / (((root * influence) ** 2).sum() + 1e-6)
+    error = rows.error(influence, chance, chance + chance * (1 - chance) * influence * shift)
+    return float(stdtr(units - 1, -direction * score / (error + 1e-6)))
 
 
 def _segment(
@@ -167,7 +170,7 @@ def _segment(
     )
     shift = judged.shift()
     chance = expit(judged.log_odds + shift)
-    error = judged.error(np.ones(len(chance)), chance) / (judged.weights @ (chance * (1 - chance)))
+    error = judged.error(np.ones(len(chance)), chance, chance) / (judged.weights @ (chance * (1 - chance)))
     half = float(critical_value(len(np.unique(judged.keys))) * error)
     return Segment(
         rule=" and ".join(condition.text(splits) for condition in rule),
