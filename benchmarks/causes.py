@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -136,9 +137,9 @@ def troubles(case: Case, random: np.random.Generator) -> Iterator[tuple[str, Cha
         slope, shift = [(1, 1), (1, -1), (1, 1.5), (1, -1.5), (0.5, 0), (0.6, -0.7)][
             random.integers(6)
         ]
-        yield "recalibrate", lambda rows, a=slope, b=shift: redrawn(rows, a, b)
-        yield "retrain", lambda rows, share=random.uniform(0.6, 1): scrambled(rows, share)
-        yield "strange rows", lambda rows, share=random.uniform(0.2, 1): foreign(rows, share)
+        yield "recalibrate", partial(redrawn, slope=slope, shift=shift)
+        yield "retrain", partial(scrambled, share=random.uniform(0.6, 1))
+        yield "strange rows", partial(foreign, share=random.uniform(0.2, 1))
 
 
 def advice_in(state: AlarmState) -> str:
@@ -152,7 +153,7 @@ def advice_in(state: AlarmState) -> str:
 
 
 def print_advice(cases: list[Case], folder: Path) -> None:
-    """Real drift is a trouble of its own, so the rows here are dealt at random and lose their dates."""
+    """Real drift is a trouble of its own, so these rows are dealt at random, without dates."""
     kinds = ("mend", "recalibrate", "retrain", "strange rows")
     print_header(
         "table", "broken input", "shifted outcome", "lost ranking", "foreign rows", "wrong"

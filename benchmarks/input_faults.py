@@ -82,7 +82,7 @@ def faults_of(case: Case, random: np.random.Generator) -> Iterator[Fault]:
             changes.append(("unit", partial(pd.Series.mul, other=random.choice(_FACTORS))))
         if not is_number:
             changes.append(("recoded", lambda own: "code " + own))
-        if 1 < len(values) and (not is_number or len(values) <= 20):
+        if len(values) > 1 and (not is_number or len(values) <= 20):
             order = random.permutation(values)
             codes = dict(zip(order, np.roll(order, 1), strict=True))
             changes.append(("recoded", partial(_recoded, codes)))

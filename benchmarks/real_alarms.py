@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,8 +20,9 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks.alarms import one_thread
 from benchmarks.real_streams import STREAMS, RealStream, real_stream
 from benchmarks.tables import print_header, print_row
-from calibmon.alarms.evidence import Evidence
-from calibmon.alarms.incidents import AlarmState, after
+from calibmon.alarms.blaming import Arrival, after_batch
+from calibmon.alarms.incidents import AlarmState
+from calibmon.causes.changes import compare_inputs
 from calibmon.clock import DAY
 from calibmon.inputs.sources import Source
 from calibmon.pipeline.baselines import build_baseline
@@ -34,6 +35,7 @@ from calibmon.stats.options import Options
 
 REFERENCE_DAYS, WATCHED_DAYS, SETTLING_DAYS = 60, 200, 20
 CHANGES_AFTER, LONGEST_DELAY = (30, 180), 30
+SHUFFLES = ((1, True), (1, False), (7, True))  # the days in a block, and whether there is a `time`
 # The weather table ends a day early, so this day's feed really is broken.
 BROKEN_DAY = pd.Timestamp("2013-12-31")
 
@@ -47,30 +49,38 @@ class Monitored:
         )
         self._scorer, self._folder = Scorer(self._settings), tempfile.TemporaryDirectory()
         rows = self._score(reference, "reference", builds_profile=True)
-        self._against, _ = build_baseline(rows, None, self._settings)
+        self._against, _ = build_baseline(rows, self._scorer, None, self._settings)
         self.rules = self._against.baseline.rules
 
-    def evidence(self, days: pd.DataFrame) -> list[Evidence]:
+    def evidence(self, days: pd.DataFrame) -> list[Arrival]:
         """Return each day's, in the order of the dates."""
         records = self._score(days, "days", against=self._against).stored.records
         rows = records.predictions_in(pa.concat_tables(read_tables(records.path)))
         span = DAY if self._settings.time else None
         return [
-            self.rules.evidence(Summaries.of(rows.take(own), Options()), span)
-            for _, own in sorted(days.groupby("date").indices.items())
+            replace(
+                inputs, evidence=self.rules.evidence(Summaries.of(rows.take(own), Options()), span)
+            )
+            for inputs, (_, own) in zip(
+                self.inputs(days), sorted(days.groupby("date").indices.items()), strict=True
+            )
         ]
+
+    def inputs(self, days: pd.DataFrame) -> list[Arrival]:
+        """Return the same for the `input` alarm alone."""
+        profile = self._against.inputs
+        summaries = (profile.summarise(rows) for _, rows in days.groupby("date"))
+        return [Arrival("", {}, compare_inputs(profile, own).evidence) for own in summaries]
 
     def _score(self, frame: pd.DataFrame, name: str, **how):
         path = Path(self._folder.name, name)
         return score(Source.of(frame), self._scorer, self._settings, path, **how)
 
 
-def states(
-    rules, days: Iterable[Evidence], state: AlarmState | None = None
-) -> Iterator[AlarmState]:
+def states(rules, days: Iterable[Arrival], state: AlarmState | None = None) -> Iterator[AlarmState]:
     state = state or AlarmState()
     for number, evidence in enumerate(days, 1):
-        yield (state := after(rules, state, evidence, str(number)).state)
+        yield (state := after_batch(rules, state, replace(evidence, name=str(number)))[0].state)
 
 
 @dataclass(frozen=True)
@@ -131,9 +141,9 @@ def with_foreign_rows(
 @dataclass(frozen=True)
 class Trial:
     rules: object
-    quiet: list[Evidence]
-    shifted: dict[int, list[Evidence]]  # the days that follow so many quiet ones
-    foreign: Evidence  # the day that follows the first of those counts
+    quiet: list[Arrival]
+    shifted: dict[int, list[Arrival]]  # the days that follow so many quiet ones
+    foreign: Arrival  # the day that follows the first of those counts
 
 
 def trial(folder: Path, name: str, block: int, has_time: bool, seed: int) -> Trial:
@@ -171,6 +181,31 @@ def judged(found: Trial, has_time: bool) -> dict[str, float]:
 
 def _shuffled_result(folder: Path, name: str, block: int, has_time: bool, seed: int) -> dict:
     return judged(trial(folder, name, block, has_time, seed), has_time)
+
+
+def _broken_columns(folder: Path, name: str, block: int, has_time: bool, seed: int) -> set[str]:
+    days = days_of(folder, name)
+    rows = shuffled(days, block, np.random.default_rng(seed))
+    monitored = Monitored(rows[rows["day"] < 0], days.stream.features, has_time)
+    quiet = states(
+        monitored.rules, monitored.inputs(rows[rows["day"].between(0, WATCHED_DAYS - 1)])
+    )
+    counted = list(quiet)[0 if has_time else SETTLING_DAYS :]
+    return {column for state in counted for alarm in state.alarms for column in alarm.columns}
+
+
+def _print_inputs(folder: Path, seeds: range) -> None:
+    print_header("stream", "shuffled", "`time`", "streams with an `input` alarm", "its columns")
+    for block, has_time in SHUFFLES:
+        for name in STREAMS:
+            found = [_broken_columns(folder, name, block, has_time, seed) for seed in seeds]
+            columns = ", ".join(sorted(set().union(*found)))
+            count = f"{sum(map(bool, found))} of {len(found)}"
+            print_row(name, *_shuffle_names(block, has_time), count, columns)
+
+
+def _shuffle_names(block: int, has_time: bool) -> tuple[str, str]:
+    return "days" if block == 1 else "weeks", "yes" if has_time else "no"
 
 
 def incidents_in(history: list[set[str]]) -> int:
@@ -217,10 +252,14 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--nannyml", metavar="PYTHON", help="run only NannyML, in this Python")
+    parser.add_argument("--inputs", action="store_true", help="run only the `input` alarm")
     given = parser.parse_args()
     seeds = range(given.first_seed, given.first_seed + given.shuffles)
     if given.nannyml:
         _print_nannyml(given.data, given.nannyml, seeds)
+        return
+    if given.inputs:
+        _print_inputs(given.data, seeds)
         return
     with ProcessPoolExecutor(given.processes, get_context("spawn"), one_thread) as pool:
         print_header("real order", "days", "incidents", "a year", "in alarm", "of calibration")
@@ -234,14 +273,13 @@ def main() -> None:
             )
         delays = [f"median delay after {first} days" for first in CHANGES_AFTER]
         print_header("stream", "shuffled", "`time`", "streams that alarm", *delays, "foreign rows")
-        for block, has_time in ((1, True), (1, False), (7, True)):
+        for block, has_time in SHUFFLES:
             for name in STREAMS:
                 work = partial(_shuffled_result, given.data, name, block, has_time)
                 found = pd.DataFrame(pool.map(work, seeds))
                 print_row(
                     name,
-                    "days" if block == 1 else "weeks",
-                    "yes" if has_time else "no",
+                    *_shuffle_names(block, has_time),
                     f"{found['alarms'].sum():.0f} of {len(found)}",
                     *(f"{found[f'after {first}'].median():g}" for first in CHANGES_AFTER),
                     f"{found['foreign'].sum():.0f} at once",

@@ -16,6 +16,7 @@ from calibmon.stats.grouping import as_groups
 from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.options import Options
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
+from calibmon.stats.ranges import in_ranges, names_codes, slice_edges
 from calibmon.stats.report import Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
@@ -76,7 +77,7 @@ def assess(
     )
     predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
     groups = {
-        str(name): as_groups(_column(values, f"values of {name!r}", len(predictions)))
+        str(name): as_groups(_cut(name, _column(values, f"values of {name!r}", len(predictions))))
         for name, values in ({} if slices is None else slices).items()
     }
     rows = replace(predictions, slices=groups)
@@ -142,6 +143,16 @@ def _predictions(
         weights,
         None if clusters is None else cluster_keys(_column(clusters, "clusters", rows)),
     )
+
+
+def _cut(name: str, values: Any) -> Any:
+    """Turn a slice of many numbers into ranges."""
+    cells = pd.Series(values).infer_objects()
+    if not pd.api.types.is_numeric_dtype(cells) or names_codes(name):
+        return values
+    numbers = cells.astype(float)
+    edges = slice_edges(numbers.value_counts())
+    return in_ranges(numbers.to_numpy(), edges) if edges else values
 
 
 def _numbers(values: Any, name: str) -> Any:

@@ -1,12 +1,14 @@
 """What a monitor's methods return. The fields of each are those of its command's JSON."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 import pandas as pd
 
 from calibmon.alarms.alarm import Alarm
+from calibmon.causes.changes import InputChange
+from calibmon.causes.segments import Segment
 from calibmon.reports.document import Document, as_terminal_text
 from calibmon.state.batch import Outcome
 from calibmon.state.events import RecentBatch
@@ -34,7 +36,9 @@ def _plain(value: Any) -> Any:
         given = value.acknowledgement
         who = given and {"by": given.by, "note": given.note, "time": given.time}
         return {name: _plain(getattr(value, name)) for name in names} | {"acknowledgement": who}
-    return asdict(value) if isinstance(value, RecentBatch) else value
+    if isinstance(value, RecentBatch | InputChange | Segment):
+        return {name: _plain(own) for name, own in vars(value).items()}
+    return value
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class BatchResult(Result):
     new: bool = True  # False if every row had been watched before
     known_rows: int = 0  # those of the delivery that had
     remarks: tuple[str, ...] = ()  # short of an alarm, such as that the batch is odd
+    inputs: tuple[InputChange, ...] = ()  # most harmful first
     is_outdated: bool = field(default=False, repr=False)  # its reference has since been replaced
 
     @classmethod
@@ -144,6 +149,14 @@ class Acknowledged(Result):
     note: str
     run_id: str
     alarms: tuple[Alarm, ...]  # all that are open
+
+
+@dataclass(frozen=True)
+class Explanation(Result):
+    rows: int
+    searched_rows: int  # labelled ones, up to a limit
+    segments: tuple[Segment, ...]  # worst first
+    inputs: tuple[InputChange, ...]  # most harmful first
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,9 @@ class Settings:
     evidently: Literal["auto", "always", "never"] = _setting(
         "auto", "When to log Evidently's report; auto means when the batch has drifted."
     )
+    segments: bool = _setting(
+        False, "Look for segments where calibration is off, even without an alarm."
+    )
     every: Literal["day", "week", "month"] | None = _setting(
         None, "Split each file into batches by its `time` column."
     )
@@ -123,6 +126,7 @@ REPEATABLE = frozenset(name for name, setting in FIELDS.items() if setting.defau
 PER_CALL = (
     *("monitor", "name", "model", "reference", "device", "chunk_rows", "spark", "webhook", "since"),
     *("encoding", "decimal", "date_format", "sheet", "register", "abstain", "again"),
+    "segments",
 )
 # These decide what the stored scores and alarms mean, so they cannot change after init.
 FIXED = (

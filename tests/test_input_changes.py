@@ -1,5 +1,7 @@
 """Summaries of the inputs, their words and their ranking, and what counts as a broken column."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -79,7 +81,7 @@ def test_summaries_add_up_in_any_order(profile, seed, cuts):
     rows = bookings(300, seed)
     rows.loc[seed % 300, ["price", "channel"]] = np.inf, "fax"
     shuffled, edges = rows.sample(frac=1, random_state=seed), [0, *sorted(cuts), 300]
-    parts = [profile.summarise(shuffled[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    parts = [profile.summarise(shuffled[a:b]) for a, b in pairwise(edges)]
     for name, whole in vars(profile.summarise(rows)).items():
         assert getattr(add_up(parts), name) == approx(whole, rel=1e-9, abs=1e-9), name
 
@@ -159,7 +161,9 @@ DRIFTS = {
     "dearer": lambda rows, _: rows.assign(price=rows["price"] * 1.5),
     "a trend": lambda rows, step: rows.assign(price=rows["price"] * 1.04**step),
     "another mix": mixed,
-    "a new category": lambda rows, _: rows.assign(side=rows["side"].mask(rows.index < 400, "south")),
+    "a new category": lambda rows, _: rows.assign(
+        side=rows["side"].mask(rows.index < 400, "south")
+    ),
     "an ignored column": lambda rows, _: rows.assign(unused=np.nan),
 }
 

@@ -15,8 +15,8 @@ LABELLED_KINDS: frozenset[Kind] = frozenset({"calibration", "performance"})
 SPOILED = "With a broken input, this batch counts towards no other alarm and no correction."
 SUSPECT = "That is an alarm if the next batch shows it too."
 UNKNOWN_PERIODS = (
-    "Without a `time`, the first batches cannot tell a stuck column from one that changes only from "
-    "day to day. The alarm clears if the column moves again."
+    "Without a `time`, the first batches cannot tell a stuck column from one that changes only "
+    "from day to day. The alarm clears if the column moves again."
 )
 
 
@@ -50,8 +50,8 @@ def after_batch(
     step = after_labels(rules, state, replace(batch, evidence=evidence), is_spoiled)
     others = tuple(each for each in step.state.alarms if each.kind != "input")
     state = replace(step.state, inputs=history, alarms=(alarm, *others) if alarm else others)
-    remark = _remark(rules, history, is_spoiled)
-    return Step(state, {"input": remark} | step.remarks if remark else step.remarks), is_spoiled
+    remarks: dict[Kind, str] = {"input": _remark(rules, history, is_spoiled), **step.remarks}
+    return Step(state, {kind: own for kind, own in remarks.items() if own}), is_spoiled
 
 
 def after_labels(rules: AlarmRules, state: AlarmState, batch: Arrival, is_spoiled: bool) -> Step:

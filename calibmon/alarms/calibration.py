@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from calibmon.alarms import partial_labels
+from calibmon.alarms.advice import RECALIBRATE
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
 from calibmon.alarms.detector import OF_THE_SHIFT, WITH_LABELS, SignalSpec, Window, WindowTests
 from calibmon.alarms.line_test import (
@@ -183,7 +184,7 @@ class CalibrationDetector:
         method = "auto" if tilted or abs(self.slope - 1) > 0.1 else "intercept"
         return (
             f"calibration has become worse: {', and '.join(parts)}",
-            f"calibmon recalibrate --method {method}",
+            f"{RECALIBRATE} --method {method}",
         )
 
     def _test_line(self, sums: Array) -> WindowTests:

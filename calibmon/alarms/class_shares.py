@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import ndtr
 
+from calibmon.alarms.advice import SEE_THE_INPUTS
 from calibmon.alarms.clustering import correlation_in, effective_rows
 from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
-from calibmon.alarms.distribution import SEE_THE_INPUTS
 from calibmon.alarms.shares import deviance_of_shares
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group

@@ -10,8 +10,8 @@ from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
 
-Kind = Literal["calibration", "performance", "confidence", "ood"]
-KINDS: tuple[Kind, ...] = ("calibration", "performance", "confidence", "ood")
+Kind = Literal["input", "calibration", "performance", "confidence", "ood"]
+KINDS: tuple[Kind, ...] = ("input", "calibration", "performance", "confidence", "ood")
 
 
 @dataclass(frozen=True)

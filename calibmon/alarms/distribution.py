@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from calibmon.alarms.advice import SEE_THE_INPUTS
 from calibmon.alarms.clustering import correlation_of, effective_rows
 from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
 from calibmon.stats.arrays import Array, ratio
@@ -13,7 +14,6 @@ from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import ConfidenceSummary, Summary
 
 Quantity = Literal["confidence", "predicted"]
-SEE_THE_INPUTS = "see in the batch's report which inputs moved"
 
 _SHARES = np.linspace(0.05, 0.95, 19)
 _SIGNALS = np.arange(1, 19, 4)  # the quantiles at 10%, 30% and so on

@@ -6,6 +6,7 @@ from calibmon.alarms.alarm import Alarm, Onset
 from calibmon.alarms.detector import KINDS, Kind, Window
 from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.history import History
+from calibmon.alarms.inputs import InputHistory
 from calibmon.alarms.judging import Finding, Judge
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
@@ -28,6 +29,7 @@ class AlarmState:
 
     histories: dict[Kind, History] = field(default_factory=dict)
     alarms: tuple[Alarm, ...] = ()
+    inputs: InputHistory = field(default_factory=InputHistory)
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from calibmon.stats.grouping import WHOLE
 _BATCHES_PER_BUDGET = 365
 # Each kind's share of the budget: for all rows, and for all slices' groups together.
 _SHARES: dict[Kind, tuple[float, float]] = {
+    "input": (0.05, 0.0),
     "calibration": (0.4, 0.1),
-    "performance": (0.1, 0.05),
+    "performance": (0.1, 0.025),
     "confidence": (0.15, 0.0),
-    "ood": (0.15, 0.05),
+    "ood": (0.15, 0.025),
 }
 _SLICE_MARGIN = 2
 # An alarm clears well below where it opens, so that a borderline change is one incident.
@@ -29,6 +30,11 @@ _RECOVERY_MARGIN = 0.75
 _RECOVERY_ERRORS = 3
 _NOTICED = 0.01
 _SCORES = -1  # where the scores' own signals stand among those of each kind
+
+
+def level_of_input(rules: AlarmRules) -> float:
+    """Return the chance of a false `input` alarm that one batch may have."""
+    return rules.false_alarm_rate * _SHARES["input"][0] / _BATCHES_PER_BUDGET
 
 
 @dataclass(frozen=True)

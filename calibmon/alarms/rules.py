@@ -10,6 +10,7 @@ from calibmon.alarms.class_shares import ClassShareDetector
 from calibmon.alarms.detector import KINDS, Detector, Kind
 from calibmon.alarms.distribution import DistributionDetector, Quantity
 from calibmon.alarms.evidence import Evidence, Observation, Periods
+from calibmon.alarms.inputs import InputVariation
 from calibmon.alarms.shares import Share, ShareDetector
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import WHOLE, Group
@@ -34,6 +35,7 @@ class AlarmRules:
     subject: str
     false_alarm_rate: float
     periods: dict[Kind, tuple[Periods, ...]] = field(default_factory=dict)  # of rising lengths
+    inputs: InputVariation = field(default_factory=InputVariation)
 
     @classmethod
     def of(cls, reference: Summaries, spec: ScoreSpec, false_alarm_rate: float) -> "AlarmRules":
@@ -65,6 +67,8 @@ class AlarmRules:
         return self.distributions[0][1]
 
     def detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
+        if kind == "input":  # It has a test of its own, for each column.
+            return ()
         if kind == "confidence":
             return (*self.class_shares, *self.distributions, *self.alert_rate)
         return getattr(self, kind)

@@ -7,6 +7,12 @@ from typing import Literal
 import numpy as np
 from scipy.special import ndtr, rel_entr
 
+from calibmon.alarms.advice import (
+    AFTER_A_LOSS,
+    AFTER_STRANGE_ROWS,
+    SEE_THE_INPUTS,
+    after_a_loss_of_auroc,
+)
 from calibmon.alarms.clustering import correlation_of, effective_rows
 from calibmon.alarms.detector import (
     WITH_LABELS,
@@ -16,7 +22,6 @@ from calibmon.alarms.detector import (
     WindowTests,
     share_signals,
 )
-from calibmon.alarms.distribution import SEE_THE_INPUTS
 from calibmon.alarms.performance import counts_for_performance, performance_in
 from calibmon.serving.novelty import OUTSIDE_INPUTS
 from calibmon.stats.arrays import Array, ratio
@@ -30,15 +35,6 @@ PERFORMANCE: tuple[Share, ...] = ("auroc", "accuracy", "recall", "precision")
 
 _LEAST_ROWS = 50
 _LEAST_LABELLED_ROWS = 10
-_RETRAIN = "retrain the model, since no correction restores a ranking"
-_AFTER_A_LOSS = (
-    "mend any alarm of calibration first; without one the rows themselves have changed, and the "
-    "model needs a new threshold or retraining"
-)
-_AFTER_STRANGE_ROWS = (
-    "check the strange rows in the batch's report; if they are the new normal, "
-    "calibmon init --replace"
-)
 _NAMES: dict[Share, str] = {
     "auroc": "AUROC",
     "accuracy": "accuracy",
@@ -154,14 +150,18 @@ class ShareDetector:
         now, known = window.sums[1] / window.sums[0], self.known
         if self.share == "flagged":
             finding = f"too many rows are unlike the reference: {now:.1%} are flagged"
-            return f"{finding}, up from {known:.1%}", _AFTER_STRANGE_ROWS
+            return f"{finding}, up from {known:.1%}", AFTER_STRANGE_ROWS
         name = _NAMES[self.share] + (f" at {self.threshold:g}" if self.threshold else "")
         spec, move = ".3f" if self.share == "auroc" else ".1%", "risen" if now > known else "fallen"
         finding = f"{name} has {move} from {known:{spec}} to {now:{spec}}"
         if window.sums[2] > 0:
             finding = f"{name} is {known - now:{spec}} below that of the reference's like rows"
-        steps = {"auroc": _RETRAIN, "alert": SEE_THE_INPUTS, "outside": _AFTER_STRANGE_ROWS}
-        return finding, steps.get(self.share, _AFTER_A_LOSS)
+        steps = {
+            "auroc": after_a_loss_of_auroc(known, now),
+            "alert": SEE_THE_INPUTS,
+            "outside": AFTER_STRANGE_ROWS,
+        }
+        return finding, steps.get(self.share, AFTER_A_LOSS)
 
     def _effect(self, windows: Array) -> Array:
         change = ratio(windows[:, 1], windows[:, 0], self.known) - self.known

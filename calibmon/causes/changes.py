@@ -97,8 +97,11 @@ class _Comparer:
         ]
         blamed = [at for at in listed if self._matters(changes[at], at, _LEAST_BLAMED_EFFECT)]
         drawn = list(dict.fromkeys([*(each.aspect for each in suspects), *blamed]))
-        novel = sum(own.now - own.before for own in (self._signs.unseen, self._signs.empty))
-        strange = sorted(np.flatnonzero(novel >= _LEAST_MOVED), key=lambda at: -novel[at])
+        unseen, empty = self._signs.unseen, self._signs.empty
+        novel = unseen.now - unseen.before + empty.now - empty.before
+        strange = sorted(
+            (at for at in listed if novel[at] >= _LEAST_MOVED), key=lambda i: -novel[i]
+        )
         evidence = InputEvidence(
             self._summary.rows,
             profile.summary.rows,

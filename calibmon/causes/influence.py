@@ -16,6 +16,7 @@ from calibmon.errors import CalibmonError
 from calibmon.stats.arrays import Array
 
 Predict = Callable[[pd.DataFrame], Array]  # a probability for each row and class
+_Probe = tuple[int, int, Any]  # an aspect, one of its bins, and a value in that bin
 
 _PROBE_ROWS, _PROBE_VALUES = 30_000, 2**22
 _BASE_ROWS = (16, 128)
@@ -56,7 +57,8 @@ def _probed(
 ) -> list[dict[int, Array]]:
     """Score the base rows with one column at a time set to a value of each of its bins."""
     answers: list[dict[int, Array]] = [{} for _ in aspects]
-    usual, unusual = [], {}
+    usual: list[_Probe] = []
+    unusual: dict[str, list[_Probe]] = {}
     for at, aspect in enumerate(aspects):
         cells = sample[aspect.column]
         for own in np.unique(bins[at]):
@@ -68,7 +70,7 @@ def _probed(
             if own not in bins[at]:
                 unusual.setdefault(sort, []).append((at, own, value))
 
-    def ask(probes: list[tuple[int, int, Any]]) -> None:
+    def ask(probes: list[_Probe]) -> None:
         frame = sample.iloc[np.tile(base, len(probes))].reset_index(drop=True)
         owners = np.repeat([at for at, _, _ in probes], len(base))
         values = pd.Series([value for _, _, value in probes], dtype=object).repeat(len(base))

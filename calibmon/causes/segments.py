@@ -170,7 +170,9 @@ def _segment(
     )
     shift = judged.shift()
     chance = expit(judged.log_odds + shift)
-    error = judged.error(np.ones(len(chance)), chance, chance) / (judged.weights @ (chance * (1 - chance)))
+    error = judged.error(np.ones(len(chance)), chance, chance) / (
+        judged.weights @ (chance * (1 - chance))
+    )
     half = float(critical_value(len(np.unique(judged.keys))) * error)
     return Segment(
         rule=" and ".join(condition.text(splits) for condition in rule),

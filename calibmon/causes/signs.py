@@ -14,6 +14,7 @@ import numpy as np
 from calibmon.alarms.inputs import SIGNS, Sign
 from calibmon.causes.aspects import Aspect
 from calibmon.causes.summary import Coding, InputSummary, inner_bins
+from calibmon.serving.novelty import OUTSIDE_INPUTS
 from calibmon.stats.arrays import Array, ratio
 
 _LEAST_SHARE = 0.1  # of the rows that a partial fault must reach
@@ -89,10 +90,21 @@ class Signs:
         shown["unrelated"] = self._unrelated(np.any(list(shown.values()), axis=0))
         table = np.column_stack([shown[sign] for sign in SIGNS])
         table &= [np.isin(SIGNS, _possible_signs(aspect)) for aspect in self._aspects]
+        return table & ~self._is_from_elsewhere(table)
+
+    def _is_from_elsewhere(self, shown: Array) -> Array:
+        """Mark the signs that strange rows explain, since those are off in many columns at once."""
         is_strange = np.isin(SIGNS, _STRANGE_ROWS)
-        accused = table[:, is_strange].any(1) & ~table[:, :2].any(1)
-        # Where many columns are off at once, it is the rows that come from elsewhere.
-        return table & ~(is_strange & (accused.sum() > max(2, len(table) / 3)))
+        accused = shown[:, is_strange].any(1) & ~shown[:, np.isin(SIGNS, ("empty", "swapped"))].any(
+            1
+        )
+        are_all_strange = accused.sum() > max(2, len(shown) / 3)
+        has_new = self.unseen.has_jumped(_LEAST_SHARE) & ~self._is_calendar
+        is_partial = np.zeros_like(shown)
+        is_partial[:, SIGNS.index("stuck")] = ~self._is_constant
+        is_partial[:, SIGNS.index("unseen")] = self.unseen.now < 0.9
+        is_partial[:, SIGNS.index("unrelated")] = True
+        return is_strange * are_all_strange | is_partial * (has_new.sum() >= OUTSIDE_INPUTS)
 
     @cached_property
     def empty(self) -> Shares:

@@ -97,8 +97,8 @@ def summarise_inputs(
         sums[:, at] = np.transpose([total(term) for term in terms])
     blocks = [codes] if parts is None else [codes[:, parts == part] for part in range(size)]
     return [
-        InputSummary(*own, block @ block.T)
-        for *own, block in zip(counts, unseen, repeats, magnitudes, sums, blocks, strict=True)
+        InputSummary(counts[at], unseen[at], repeats[at], magnitudes[at], sums[at], own @ own.T)
+        for at, own in enumerate(blocks)
     ]
 
 

@@ -24,6 +24,14 @@ from calibmon.errors import CalibmonError
 from calibmon.settings import parse_settings
 
 _EXISTING = click.Path(exists=True, path_type=Path)
+_BATCHES = click.option(
+    "--batch",
+    "batches",
+    metavar="PATH",
+    multiple=True,
+    required=True,
+    help="A file or a folder; repeatable.",
+)
 
 
 def _example(*lines: str) -> str:
@@ -79,14 +87,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
         "calibmon watch --batch new.csv --model models:/fraud/3 --target outcome",
     )
 )
-@click.option(
-    "--batch",
-    "batches",
-    metavar="PATH",
-    multiple=True,
-    required=True,
-    help="A file or a folder; repeatable.",
-)
+@_BATCHES
 @click.option("--follow", is_flag=True, help="Keep watching, and take files as they arrive.")
 @click.option(
     "--settle",
@@ -101,7 +102,7 @@ def init(console: Console, given: dict[str, Any], replacing: bool) -> int:
     help="A file that --follow touches while all is well, for health checks.",
 )
 @settings_options(
-    "monitor", "every", "again", "webhook", "evidently", "spark", "reference", *LABELS,
+    "monitor", "every", "again", "webhook", "evidently", "segments", "spark", "reference", *LABELS,
     *COLUMNS, *MODEL, *MEASURING, *COMPUTING, *FILES, *DECISIONS[:3],
 )  # fmt: skip
 @command_body
@@ -156,13 +157,34 @@ def labels(
     return exit_status(monitor.status(), *results)
 
 
-@cli.command(epilog=_example("calibmon withdraw 2025-03-01.csv"))
-@click.argument("batch")
+@cli.command(epilog=_example("calibmon explain --batch march.csv --batch april.csv"))
+@_BATCHES
+@settings_options("monitor", *COLUMNS, "seed", *COMPUTING, *FILES)
+@command_body
+def explain(console: Console, given: dict[str, Any], batches: tuple[str, ...]) -> int:
+    """Rank the inputs that changed, and find segments where calibration is off."""
+    monitor = _monitor(given)
+    _collect_garbage_from_now()
+    console.show_result(monitor.explain(batches))
+    return OK
+
+
+@cli.command(epilog=_example("calibmon withdraw 2025-03-01.csv", "calibmon withdraw --broken"))
+@click.argument("batch", required=False)
+@click.option("--broken", is_flag=True, help="Take every batch that has had a broken input.")
 @settings_options("monitor", "webhook")
 @command_body
-def withdraw(console: Console, given: dict[str, Any], batch: str) -> int:
+def withdraw(console: Console, given: dict[str, Any], batch: str | None, broken: bool) -> int:
     """Take a bad batch, by name or run id, out of alarms, charts and recalibration."""
-    console.show_result(_monitor(given).withdraw(batch))
+    from calibmon.reports.document import printable
+
+    if broken == (batch is not None):
+        raise CalibmonError("Give either a batch's name or run id, or --broken.")
+    monitor = _monitor(given)
+    *earlier, last = monitor.withdraw_broken() if batch is None else [monitor.withdraw(batch)]
+    for result in earlier:
+        console.show(printable(result.describe().title), result.to_dict())
+    console.show_result(last)
     return OK
 
 

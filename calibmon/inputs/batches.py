@@ -48,7 +48,7 @@ class BatchReader:
     """Matches a table's columns at once, so that a missing one is named before any row is scored.
 
     `saved` names the columns of saved scores. The settings in `optional` may name absent columns.
-    A table that `is_partition` can be read only once, and may be empty.
+    Slices are cut into ranges only where the table `is_whole`, and so can be read twice.
     """
 
     def __init__(
@@ -58,7 +58,8 @@ class BatchReader:
         settings: Settings,
         saved: tuple[str, ...] = (),
         optional: tuple[str, ...] = (),
-        is_partition: bool = False,
+        may_be_empty: bool = False,
+        is_whole: bool = True,
     ) -> None:
         self.table, self._input_schema = table, input_schema
         self._cells = CellReader(table, settings)
@@ -77,7 +78,7 @@ class BatchReader:
         sliced = {SLICE_PREFIX + name: header.require(name, "a `slice`") for name in settings.slice}
         self._facts |= sliced
         self._inputs = self._match_inputs(header, other_roles, set(sliced.values()))
-        self._settled, self._is_partition = False, is_partition
+        self._settled, self._may_be_empty, self._is_whole = False, may_be_empty, is_whole
         self.slice_edges = dict(input_schema.slice_edges)
 
     @property
@@ -150,7 +151,7 @@ class BatchReader:
             step = chunk_rows(abs(sum(sizes))) if sizes else len(chunk)
             for start in range(0, len(chunk), step):
                 yield self._read(chunk.iloc[start : start + step])
-        if not self._settled and not self._is_partition:
+        if not self._settled and not self._may_be_empty:
             raise CalibmonError(f"{self.table.name} has no rows. Give at least one.")
 
     def _settle(self, chunk: pd.DataFrame) -> None:
@@ -166,7 +167,7 @@ class BatchReader:
         numeric += self._saved + ([self._facts["weight"]] if "weight" in self._facts else [])
         self._cells.settle_decimal_mark([chunk.iloc[:, position] for position in numeric])
         self._settled = True
-        if not self._is_partition:
+        if self._is_whole:
             self.slice_edges |= edges_in(self.table, self._numeric_slices(chunk), self._cells)
 
     def _numeric_slices(self, chunk: pd.DataFrame) -> dict[str, int]:

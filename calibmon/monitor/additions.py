@@ -8,9 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from calibmon.causes.changes import compare_inputs
+from calibmon.causes.profile import InputProfile
+from calibmon.causes.summary import InputSummary
 from calibmon.clock import now
 from calibmon.monitor.changes import Changes
 from calibmon.monitor.drafts import Draft
+from calibmon.monitor.history import inputs_of
 from calibmon.monitor.known_rows import KnownRows, entries_for, hashes_to_keep
 from calibmon.monitor.open_monitor import OpenMonitor
 from calibmon.monitor.replay import RECENT_BATCHES
@@ -26,6 +30,7 @@ from calibmon.scratch import scratch
 from calibmon.state.batch import Batch, BatchDetails, FileRef, LabelTerms
 from calibmon.state.events import Event, State
 from calibmon.stats.classes import UNKNOWN, UNLABELLED
+from calibmon.stats.predictions import add as added
 from calibmon.stats.summary import HIGH_CONFIDENCE
 from calibmon.store.failures import gone_explained, unless_gone
 from calibmon.store.formats import DETAILS_FILE, HASHES_FILE, ROWS_FILE
@@ -72,7 +77,12 @@ def add(
         document = replace(document, verdict=document.verdict[-1:])
     # A batch that comes late is judged in its place, but its result tells how things stand now.
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, state.alarms, document)
-    return position, replace(result, known_rows=addition.known_rows, remarks=batch.distinct_remarks)
+    return position, replace(
+        result,
+        inputs=inputs_of(monitor, batch),
+        known_rows=addition.known_rows,
+        remarks=batch.distinct_remarks,
+    )
 
 
 class _Plan:
@@ -96,7 +106,7 @@ class _Plan:
         else:
             if period is None:
                 batch, first_row = self._new_batch(rows), 0
-                self.changes.measure(batch, rows.stored, rows.output.sample)
+                self.changes.measure(batch, rows.stored, rows.output.sample, rows.output.kept)
             else:
                 batch = self._grown(relabelled.pop(period.position, period), rows)
                 first_row = int(period.outcome.metrics["rows"])
@@ -141,8 +151,8 @@ class _Plan:
         )
 
     def _details(self, rows: ScoredRows) -> BatchDetails:
-        baseline = self._monitor.baseline(self._state.baseline_id)
-        details = details_of(rows, baseline.model, baseline, self._settings)
+        against = self._monitor.loaded_baseline(self._state.baseline_id)
+        details = details_of(rows, against.baseline.model, against, self._settings)
         if not (known := self._addition.known_rows):
             return details
         note = f"{known:,} more rows of {rows.source.name} were known, and are not counted again."
@@ -166,7 +176,10 @@ class _Plan:
             terms = period.terms.with_rows(self._settings, self._now)
             batch = self.changes.revised(self._timeline.batch(period.position), terms, records)
         details = _joined_details(
-            files.stored.read(period.details, BatchDetails), self._details(rows)
+            files.stored.read(period.details, BatchDetails),
+            self._details(rows),
+            rows.output.inputs,
+            self._monitor.loaded_baseline(period.baseline).inputs,
         )
         return replace(
             batch,
@@ -207,11 +220,20 @@ class _Plan:
         return relabelled
 
 
-def _joined_details(earlier: BatchDetails, later: BatchDetails) -> BatchDetails:
+def _joined_details(
+    earlier: BatchDetails,
+    later: BatchDetails,
+    more: InputSummary | None,
+    profile: InputProfile | None,
+) -> BatchDetails:
     digests = earlier.provenance["data_digest"] + later.provenance["data_digest"]
     ood_rows = sorted(
         earlier.ood_rows + later.ood_rows,
         key=lambda row: (row["confidence"] <= HIGH_CONFIDENCE, row["novelty_p_value"]),
     )
     provenance = earlier.provenance | {"data_digest": hashlib.sha256(digests.encode()).hexdigest()}
-    return BatchDetails(earlier.options, provenance, ood_rows[:OOD_ROWS], later.notes)
+    summary = added(earlier.input_summary, more)
+    inputs, stored = compare_inputs(profile, summary), summary and summary.for_storage()
+    return BatchDetails(
+        earlier.options, provenance, ood_rows[:OOD_ROWS], later.notes, inputs, stored
+    )

@@ -12,6 +12,7 @@ from calibmon.inputs.sources import Source, batches_at, skipping
 from calibmon.monitor import (
     acknowledging,
     creation,
+    explaining,
     history,
     labels,
     overview,
@@ -27,6 +28,7 @@ from calibmon.results import (
     Acknowledged,
     AliasMove,
     BatchResult,
+    Explanation,
     LabelsResult,
     Recalibration,
     Status,
@@ -126,6 +128,24 @@ class Monitor:
         """
         with self._using({}) as monitor:
             return acknowledging.acknowledge(monitor, kind, note, by)
+
+    def withdraw_broken(self) -> list[Withdrawal]:
+        """Withdraw every batch that an `input` alarm has found a broken column in."""
+        with self._using({}) as monitor:
+            return withdrawal.withdraw_broken(monitor)
+
+    def explain(self, data: Any, **settings: Any) -> Explanation:
+        """Rank the inputs that changed, and find segments where calibration is off.
+
+        `data` is a frame, a file, a folder or a list of them, taken together. Labels come from
+        the data, else from the batches that have those rows. Nothing is stored.
+        """
+        given = data if isinstance(data, list | tuple) else [data]
+        with self._using(settings) as monitor:
+            sources = [Source.of(item) for each in given for item in batches_at(each)[0]]
+            if not sources:
+                raise CalibmonError("There is nothing to explain. Give a file or a DataFrame.")
+            return explaining.explain(monitor, sources)
 
     def status(self, **settings: Any) -> Status:
         """Return the open alarms and the latest batches."""

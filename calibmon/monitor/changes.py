@@ -12,11 +12,13 @@ from calibmon.monitor.announcing import DESCRIPTION_FILE, STAGED
 from calibmon.monitor.drafts import Draft
 from calibmon.monitor.open_monitor import OpenMonitor
 from calibmon.monitor.replay import with_batches
+from calibmon.pipeline.causes import with_causes
 from calibmon.pipeline.measuring import Measured, measure_rows
 from calibmon.pipeline.publishing import batch_publication, evidently_files, publish
 from calibmon.pipeline.scoring import StoredRows
 from calibmon.reports.document import Document
 from calibmon.reports.wording import outcome_of
+from calibmon.scoring.kept_rows import KeptRows
 from calibmon.scoring.records import Records
 from calibmon.scoring.row_times import RowTimes
 from calibmon.scoring.sample import Sample
@@ -38,6 +40,7 @@ _CHANGING_IN_A_PERIOD = _CHANGING | {"data_digest", "resampling_unit"}
 class _Change:
     batch: Batch
     sample: Sample | None  # of the rows that it has gained
+    kept: KeptRows | None  # if those are all its rows
 
 
 class Changes:
@@ -60,7 +63,11 @@ class Changes:
         return replace(batch, revision=batch.revision + 1, terms=terms, records=file)
 
     def measure(
-        self, batch: Batch, rows: StoredRows | None = None, sample: Sample | None = None
+        self,
+        batch: Batch,
+        rows: StoredRows | None = None,
+        sample: Sample | None = None,
+        kept: KeptRows | None = None,
     ) -> None:
         """Measure a batch by its new files and terms, or on `rows` if those are at hand."""
         measured = self._measured[batch.position] = self._measure(batch, rows)
@@ -70,13 +77,14 @@ class Changes:
         )
         batch = replace(
             batch,
-            outcome=outcome_of(measured.report),
+            outcome=outcome_of(measured.report.spoiled() if batch.is_spoiled else measured.report),
             evidence=measured.evidence,
+            inputs=self._monitor.files.read(batch.details, BatchDetails).inputs.evidence,
             unlabelled_rows=times.unlabelled,
             first_gap=times.first_gap_after(None),
             unsettled_since=times.first_gap_after(batch.terms.settled_until),
         )
-        self._changes[batch.position] = _Change(batch, sample)
+        self._changes[batch.position] = _Change(batch, sample, kept)
 
     def replay(self, state: State) -> tuple[State, list[int]]:
         """Return the monitor's next state, and the batches whose kinds of alarm change with it."""
@@ -87,7 +95,7 @@ class Changes:
         """Write each batch's report, with the alarms that it has in `state`, and commit that."""
         timeline = self._monitor.timeline(state)
         for position, change in self._changes.items():
-            self._write_report(timeline.batch(position), change.sample, state)
+            self._write_report(replace(change, batch=timeline.batch(position)), state)
         self._draft.commit(state, list(self._changes), restated)
 
     def _measure(self, batch: Batch, rows: StoredRows | None) -> Measured:
@@ -119,12 +127,15 @@ class Changes:
             self._errors[batch.position] = list(islice(errors, CHECKED_BATCHES))
         return self._errors[batch.position]
 
-    def _write_report(self, batch: Batch, sample: Sample | None, state: State) -> None:
-        monitor, draft = self._monitor, self._draft
+    def _write_report(self, change: _Change, state: State) -> None:
+        monitor, draft, batch, sample = self._monitor, self._draft, change.batch, change.sample
         baseline, settings = monitor.baseline(batch.baseline), monitor.settings(batch.baseline)
         measured = self._measured.get(batch.position) or self._measure(batch, None)
         details = monitor.files.read(batch.details, BatchDetails)
         report = measured.batch_report(batch.name, details, baseline)
+        if batch.is_spoiled:
+            report = replace(report, report=report.report.spoiled())
+        report = with_causes(report, change.kept, baseline.output_spec, batch.alarms, settings)
         publication, self.documents[batch.position] = batch_publication(
             replace(report, remarks=batch.distinct_remarks),
             state.acknowledging(batch.alarms),

@@ -45,7 +45,7 @@ def create(given: Mapping[str, Any], replacing: bool) -> tuple[str, BatchResult]
             rows = score(source, scorer, settings, path, builds_profile=True, hashes_rows=True)
         except CalibmonError as error:
             raise _naming_what_is_kept(error, given, settings) from None
-        loaded, batch = build_baseline(rows, ref, settings)
+        loaded, batch = build_baseline(rows, scorer, ref, settings)
         loaded = replace(loaded, baseline=replace(loaded.baseline, settings=_lasting(settings)))
         batch = replace(
             batch,

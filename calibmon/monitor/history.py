@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from calibmon.causes.changes import InputChange
 from calibmon.errors import CalibmonError, listing, nearest
 from calibmon.monitor.open_monitor import OpenMonitor
 from calibmon.monitor.timeline import Timeline
@@ -13,8 +14,9 @@ from calibmon.pipeline.publishing import with_report_link
 from calibmon.reports.document import Document
 from calibmon.reports.wording import summarise
 from calibmon.results import BatchResult
-from calibmon.state.batch import Batch
+from calibmon.state.batch import Batch, BatchDetails
 from calibmon.state.events import State
+from calibmon.store.failures import unless_gone
 
 _FIRST_COLUMNS = ["batch", "time", "version", "status", "verdict", "run_id"]
 
@@ -60,7 +62,21 @@ def result_of(
         return with_report_link(document, run)
 
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, alarms, describe)
-    return replace(result, status=batch.status, remarks=batch.distinct_remarks)
+    return replace(
+        result,
+        status=batch.status,
+        remarks=batch.distinct_remarks,
+        inputs=inputs_of(monitor, batch),
+    )
+
+
+def inputs_of(monitor: OpenMonitor, batch: Batch) -> tuple[InputChange, ...]:
+    if batch.inputs is not None:
+        with unless_gone():
+            return (
+                monitor.files.read(batch.details, BatchDetails).inputs.given(batch.alarms).changes
+            )
+    return ()
 
 
 def reference_result(monitor: OpenMonitor, run_id: str) -> BatchResult:

@@ -138,7 +138,7 @@ def _baseline_of(
         reference=reference,
         data_name=data_name,
         promotion=promotion,
-        rules=replace(rules, ood=old.rules.ood, periods=periods),
+        rules=replace(rules, ood=old.rules.ood, periods=periods, inputs=old.rules.inputs),
     )
     facts = provenance(data_name, digest, records.output_spec, records.device, model.ref, settings)
     return (

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from calibmon.alarms.advice import broken_input
 from calibmon.clock import now, parse_since
 from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source
@@ -32,7 +33,7 @@ def recalibrate(monitor: OpenMonitor, source: Source | None) -> Recalibration:
         rows = _stored_rows(monitor, head, settings)
     else:
         rows = _given_rows(monitor, head.state.baseline_id, source, settings)
-    rows = rows.since(settings.since)
+    rows = replace(rows.since(settings.since), broken=broken_input(head.state.alarms))
     return recalibrate_in(monitor.ledger.begin("recalibration", "recalibration"), rows, settings)
 
 
@@ -84,7 +85,7 @@ def _stored_rows(monitor: OpenMonitor, head: Event, settings: Settings) -> Calib
 def _labelled_batches(monitor: OpenMonitor, head: Event, settings: Settings) -> list[Batch]:
     with timeline_of(monitor.ledger, head) as timeline:
         scored = timeline.scored_by(head.state.baseline_id)
-        batches = [batch for batch in scored if batch.outcome.metrics["labelled_rows"]]
+        batches = [b for b in scored if b.outcome.metrics["labelled_rows"] and not b.is_spoiled]
     if settings.since is None:
         return batches
     # With a `time` column, `since` chooses rows; without one, batches by when they were watched.

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.blaming import LABELLED_KINDS, Arrival, after_batch, after_labels
 from calibmon.alarms.detector import KINDS, Kind
-from calibmon.alarms.incidents import AlarmState, after
+from calibmon.alarms.incidents import AlarmState
 from calibmon.monitor.new_files import NewFiles
 from calibmon.monitor.timeline import Timeline
 from calibmon.state.batch import Batch, FileRef
 from calibmon.state.events import Page, PageOfBatches, RecentBatch, State
+from calibmon.stats.diagnosis import WAITING
 
 PAGE_BATCHES = 64
 RECENT_BATCHES = 10
@@ -84,6 +86,9 @@ class _Replay:
         moves = before is None or before.withdrawn != batch.withdrawn
         old = before.evidence if before else {}
         self._kinds |= {k for k in KINDS if moves or old.get(k) != batch.evidence.get(k)}
+        # The kinds that need no labels decide together what a batch counts for.
+        if not self._kinds <= LABELLED_KINDS or (before and before.inputs != batch.inputs):
+            self._kinds = set(KINDS)
 
     def run(self, baseline_id: str) -> tuple[Page, ...]:
         first, last = min(self._changed), max(self._changed)
@@ -112,14 +117,22 @@ class _Replay:
         for index, batch in enumerate(batches[done:], done):
             alarms: tuple[Alarm, ...] = ()
             remarks: dict[Kind, str] = {}
+            is_spoiled = batch.is_spoiled
             if not batch.withdrawn:
                 evidence = {k: seen for k, seen in batch.evidence.items() if k in self._kinds}
-                step = after(rules, state, evidence, batch.name)
+                is_waiting = batch.outcome.verdict == WAITING.verdict
+                arrival = Arrival(batch.name, evidence, batch.inputs, is_waiting)
+                if "input" in self._kinds:
+                    step, is_spoiled = after_batch(rules, state, arrival)
+                else:
+                    step = after_labels(rules, state, arrival, is_spoiled)
                 state, alarms = step.state, self._merged(step.state.alarms, batch.alarms)
                 said = {k: own for k, own in batch.remarks.items() if k not in self._kinds}
                 remarks = {k: own for k in KINDS if (own := (said | step.remarks).get(k))}
-            if (alarms, remarks) != (batch.alarms, batch.remarks):
-                batches[index] = replace(batch, alarms=alarms, remarks=remarks)
+            outcome = batch.outcome.spoiled() if is_spoiled else batch.outcome
+            batches[index] = replace(
+                batch, alarms=alarms, remarks=remarks, is_spoiled=is_spoiled, outcome=outcome
+            )
             if [each.kind for each in alarms] != [each.kind for each in batch.alarms]:
                 self.restated.append(batch.position)
         return state
@@ -136,7 +149,8 @@ class _Replay:
         old = self._checkpoint(page)
         histories = {k: own for k, own in old.histories.items() if k not in self._kinds}
         histories |= {k: own for k, own in replayed.histories.items() if k in self._kinds}
-        return AlarmState(histories, self._merged(replayed.alarms, old.alarms))
+        inputs = (replayed if "input" in self._kinds else old).inputs
+        return AlarmState(histories, self._merged(replayed.alarms, old.alarms), inputs)
 
     def _rewritten(self, old: Page | None, batches: list[Batch], state: AlarmState) -> Page:
         """Write only the files that differ."""

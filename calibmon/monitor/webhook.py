@@ -4,9 +4,11 @@ import html
 import logging
 import time
 import uuid
+from typing import Any
 
 import requests
 
+from calibmon.alarms.advice import incident_of
 from calibmon.state.events import Event
 from calibmon.store.ledger import Ledger
 
@@ -17,8 +19,10 @@ _LEASE_SECONDS = 3 * _TIMEOUT_SECONDS
 
 
 def notify(url: str, ledger: Ledger, event: Event) -> None:
-    """Post each open alarm once. The next command retries a failure, while the alarm lasts."""
+    """Post each incident once. The next command retries a failure, while the alarm lasts."""
     for alarm in event.state.alarms:
+        if incident_of(alarm, event.state.alarms).kind != alarm.kind:
+            continue
         opener = ledger.root.sibling(event.state.incidents[alarm.kind])
         if alarm.acknowledged or opener.is_deleted():
             continue
@@ -38,6 +42,7 @@ def notify(url: str, ledger: Ledger, event: Event) -> None:
             "monitor": ledger.name,
             "kind": alarm.kind,
             "message": alarm.message,
+            "columns": list(alarm.columns),
             "url": ledger.root.link(),
             # Chat services show this field, and read these three marks as markup.
             "text": html.escape(f"calibmon, {ledger.name}: {alarm.message}", quote=False),
@@ -47,7 +52,7 @@ def notify(url: str, ledger: Ledger, event: Event) -> None:
         )
 
 
-def _post(url: str, body: dict[str, str]) -> bool:
+def _post(url: str, body: dict[str, Any]) -> bool:
     """The URL is often a credential, so no message repeats it."""
     try:
         status = requests.post(

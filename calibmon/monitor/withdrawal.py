@@ -1,11 +1,14 @@
 """Taking a bad batch out of a monitor, as if it had never come."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from calibmon.clock import now
+from calibmon.errors import Refused, listing
 from calibmon.monitor.history import batch_called
 from calibmon.monitor.open_monitor import OpenMonitor
 from calibmon.monitor.replay import with_batches
+from calibmon.monitor.timeline import Timeline
 from calibmon.pipeline.publishing import Publication, publish
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.wording import alarm_advice
@@ -15,26 +18,52 @@ from calibmon.state.events import State
 
 
 def withdraw(monitor: OpenMonitor, name: str) -> Withdrawal:
+    return _withdraw(monitor, lambda timeline, _: [batch_called(timeline, name)])[0]
+
+
+def withdraw_broken(monitor: OpenMonitor) -> list[Withdrawal]:
+    """Withdraw the batches of every `input` alarm of the version in use, from where each began."""
+    return _withdraw(monitor, _with_broken_inputs)
+
+
+def _with_broken_inputs(timeline: Timeline, state: State) -> list[Batch]:
+    judged = [batch for batch in timeline.scored_by(state.baseline_id) if batch.inputs is not None]
+    numbers = {
+        number
+        for last, batch in enumerate(judged, 1)
+        for alarm in batch.alarms
+        if alarm.kind == "input"
+        for number in (last, *range(alarm.onset.began_at, alarm.onset.raised_at))
+    }
+    if not numbers:
+        raise Refused("No batch has a broken input. To withdraw another, give its name.")
+    return [judged[number - 1] for number in sorted(numbers)]
+
+
+def _withdraw(
+    monitor: OpenMonitor, choose: Callable[[Timeline, State], list[Batch]]
+) -> list[Withdrawal]:
     while True:
         head = monitor.head_for_writing()
-        batch = batch_called(monitor.timeline(head.state), name)
-        if batch.withdrawn:
-            return _result(batch, head.state, is_new=False)
-        with monitor.draft(head, "withdrawal", f"withdrawal: {batch.name}", batch.run_id) as draft:
-            state, restated = with_batches(
-                head.state, [replace(batch, withdrawn=True)], draft.files
-            )
+        batches = choose(monitor.timeline(head.state), head.state)
+        first, last = batches[0], batches[-1]
+        if first.withdrawn:
+            return [_result(first, head.state, is_new=False)]
+        name = first.name if first is last else f"{first.name} to {last.name}"
+        with monitor.draft(head, "withdrawal", f"withdrawal: {name}", first.run_id) as draft:
+            changed = [replace(batch, withdrawn=True) for batch in batches]
+            state, restated = with_batches(head.state, changed, draft.files)
             told = Document(
-                f"{batch.name} was withdrawn",
-                verdict=["The charts of this run show the monitor's history without it."],
-                links={"The batch": draft.run.sibling(batch.run_id).link()},
+                f"Withdrawn: {listing(batch.name for batch in batches)}",
+                verdict=["The charts of this run show the monitor's history as it now counts."],
+                links={"The batch": draft.run.sibling(first.run_id).link()},
             )
             publish(draft.run, Publication(as_markdown(told)), now())
             catalogue = replace(state.catalogued, withdrawals=state.catalogued.withdrawals + 1)
             state = replace(state, catalogue=catalogue, redrawn_charts=draft.run.id)
-            draft.commit(state, restated=[batch.position, *restated])
+            draft.commit(state, restated=[*(batch.position for batch in batches), *restated])
         if draft.event is not None:
-            return _result(batch, draft.event.state, is_new=True)
+            return [_result(batch, draft.event.state, is_new=True) for batch in batches]
 
 
 def _result(batch: Batch, state: State, is_new: bool) -> Withdrawal:

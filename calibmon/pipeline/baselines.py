@@ -14,6 +14,7 @@ from calibmon.inputs.features import as_in_reference
 from calibmon.inputs.row_hashes import text_keys
 from calibmon.inputs.sources import Source
 from calibmon.novelty.fitting import LEAST_ROWS, fit_profile
+from calibmon.pipeline.causes import profile_inputs
 from calibmon.pipeline.measuring import details_of, terms_now
 from calibmon.pipeline.provenance import with_measurement
 from calibmon.pipeline.reference_periods import measure_periods
@@ -36,7 +37,7 @@ _LEAST_DAYS = 10
 
 
 def build_baseline(
-    rows: ScoredRows, model: ModelRef | None, settings: Settings
+    rows: ScoredRows, scorer: Scorer, model: ModelRef | None, settings: Settings
 ) -> tuple[LoadedBaseline, BatchReport]:
     """Build a baseline from rows that were scored with `builds_profile`."""
     records, details = rows.stored.records, details_of(rows, model, None, settings)
@@ -50,22 +51,25 @@ def build_baseline(
             "rows, in several clusters if it has any."
         )
     report, stats, rules, groups = measure_reference(records, trust, settings)
+    inputs = profile_inputs(rows, columns, scorer)
     baseline = Baseline(
         model=model,
         settings={},
         columns=columns,
         output_spec=records.output_spec,
         reference=stats,
-        rules=rules,
+        rules=replace(rules, inputs=inputs.variation) if inputs else rules,
         data_name=rows.source.name,
         has_profile=profile is not None,
         slice_values={
             name: tuple(value for column, value in groups if column == name)
             for name in settings.slice
         },
+        slice_edges=rows.slice_edges,
+        has_input_profile=inputs is not None,
     )
     facts = with_measurement(details.provenance, report, records.clustered_by_id)
-    loaded = LoadedBaseline(baseline, profile, rows.output.sample, lambda: records.path)
+    loaded = LoadedBaseline(baseline, profile, rows.output.sample, lambda: records.path, inputs)
     return loaded, BatchReport(rows.source.name, report, facts, notes=notes)
 
 
@@ -96,7 +100,7 @@ def baseline_for_one_call(
     source, path = Source.of(settings.reference, "the reference"), folder / "reference.parquet"
     optional = ("target", "id", "time")
     rows = score(source, scorer, settings, path, builds_profile=True, optional=optional, **how)
-    return build_baseline(rows, model, settings)[0]
+    return build_baseline(rows, scorer, model, settings)[0]
 
 
 def _fit_profile(rows: ScoredRows, numeric: list[Any], seed: int) -> Profile | None:

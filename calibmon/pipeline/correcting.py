@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from calibmon.alarms.alarm import Alarm
 from calibmon.clock import now, parse_since
 from calibmon.errors import CalibmonError, Refused
 from calibmon.inputs.sources import Source
@@ -59,6 +60,7 @@ class CalibrationSet:
     sample: Sample
     profile: Profile | None
     provenance: dict[str, str]
+    broken: Alarm | None = None  # an open `input` alarm, under which no correction is fitted
 
     @classmethod
     def of(
@@ -107,7 +109,7 @@ def recalibrate_alone(settings: Settings, source: Source | None) -> Recalibratio
         path = folder / "rows.parquet"
         rows = score(source, scorer, settings, path, builds_profile=settings.abstain)
         if settings.abstain:
-            profile = build_baseline(rows, ref, settings)[0].profile
+            profile = build_baseline(rows, scorer, ref, settings)[0].profile
         chosen = CalibrationSet.of(rows, model, scorer, profile, settings).since(settings.since)
     return recalibrate_in(Run.start_alone("recalibration", "recalibration"), chosen, settings)
 
@@ -185,6 +187,11 @@ def correct(
 
 def _evaluate(rows: CalibrationSet, settings: Settings) -> tuple[HoldoutEvaluation, pa.Table]:
     """Return the evaluation, and the held-out rows that a promotion takes as its baseline."""
+    if rows.broken is not None:
+        raise Refused(
+            "An input is broken, and a correction for that would be wrong once it is mended. "
+            f"{rows.broken.message}"
+        )
     spec = rows.output_spec
     table = rows_to_learn_from(rows.parts, spec)
     if "id" in table.column_names and "cluster" not in table.column_names:

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from calibmon.alarms.advice import broken_input
 from calibmon.clock import now
+from calibmon.inputs.batches import expected_names
 from calibmon.inputs.cells import trimmed
+from calibmon.inputs.columns import InputSchema
 from calibmon.inputs.sources import Source
 from calibmon.pipeline.baselines import baseline_for_one_call, build_baseline
 from calibmon.pipeline.correcting import CalibrationSet, correct
@@ -47,6 +50,8 @@ def evaluate(
     links: Links | None,
 ) -> Evaluation:
     """Measure a frame, and log the result. `links` is None where MLflow logs the metrics itself."""
+    if settings.segments and model is None and against is None and not settings.features:
+        settings = replace(settings, features=_other_columns(source.data, settings))
     ref, scorer = model.ref if model else None, scorer_for(model, settings)
     under, refusal = next_evaluation_folder(run), None
     with scratch() as folder:
@@ -75,12 +80,14 @@ def evaluate(
                 publication, metrics={**publication.metrics, "alarms": len(alarms)}
             )
         if settings.register:
-            against = build_baseline(rows, ref, settings)[0] if own_profile else against
+            against = build_baseline(rows, scorer, ref, settings)[0] if own_profile else against
             chosen = CalibrationSet.of(
                 rows, model, scorer, against.profile if against else None, settings
             )
-            chosen = replace(chosen, provenance=batch.provenance).since(settings.since)
-            result, more = correct(chosen, settings, run, f"{under}/{_RECALIBRATION}")
+            chosen = replace(chosen, provenance=batch.provenance, broken=broken_input(alarms))
+            result, more = correct(
+                chosen.since(settings.since), settings, run, f"{under}/{_RECALIBRATION}"
+            )
             publication = _with_recalibration(publication, result, more)
             refusal = None if result.registered else result.reason
         logged = replace(publication, metrics={})
@@ -101,6 +108,12 @@ def _with_recalibration(first: Publication, result: Recalibration, own: Publicat
         metrics={**first.metrics, **own.metrics, "registered": int(result.registered)},
         params={**first.params, **params},
     ).with_files({f"{_RECALIBRATION}/{name}": content for name, content in own.files.items()})
+
+
+def _other_columns(frame: pd.DataFrame | Path, settings: Settings) -> tuple[str, ...]:
+    """Return the columns beside saved scores that have no role, which a rule may then name."""
+    taken = expected_names(InputSchema(), replace(settings, slice=()), settings.scores)
+    return () if isinstance(frame, Path) else tuple(str(n) for n in frame if n not in taken)
 
 
 def _labels_in(frame: pd.DataFrame | Path, settings: Settings) -> frozenset[str]:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,4 +52,5 @@ class OneLook:
             publication, document = batch_publication(batch, alarms, self._ref, settings.plots, run)
             publish(run, publication.with_files(files | {ROWS_FILE: records}), now())
             run.finish()
-        return BatchResult.of(source.name, run.id, outcome_of(batch.report), alarms, document)
+        result = BatchResult.of(source.name, run.id, outcome_of(batch.report), alarms, document)
+        return replace(result, inputs=batch.inputs.changes)

@@ -7,10 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from calibmon.alarms.advice import advised, without_a_monitor
 from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.blaming import Arrival, after_batch
 from calibmon.alarms.evidence import Evidence
-from calibmon.alarms.incidents import UNKNOWN_VARIATION, AlarmState, after
+from calibmon.alarms.incidents import UNKNOWN_VARIATION, AlarmState
+from calibmon.causes.changes import compare_inputs
 from calibmon.clock import now
+from calibmon.pipeline.causes import with_causes
 from calibmon.pipeline.provenance import provenance_of, with_measurement
 from calibmon.pipeline.scoring import ScoredRows, StoredRows
 from calibmon.pipeline.trusting import Trust, trust_in
@@ -49,6 +53,7 @@ class Measured:
             baseline.reference if baseline else None,
             pd.DataFrame(details.ood_rows) if details.ood_rows else None,
             details.notes + self.trust.notes,
+            inputs=details.inputs,
         )
 
 
@@ -107,16 +112,19 @@ def _add_like_metrics(report: Report, summaries: Summaries) -> None:
 
 
 def details_of(
-    rows: ScoredRows, model: ModelRef | None, baseline: Baseline | None, settings: Settings
+    rows: ScoredRows, model: ModelRef | None, against: LoadedBaseline | None, settings: Settings
 ) -> BatchDetails:
     provenance, flagged = provenance_of(rows, model, settings), rows.output.ood_rows
-    if baseline is not None:
-        provenance["reference"] = baseline.data_name
+    if against is not None:
+        provenance["reference"] = against.baseline.data_name
     listed = []
     if flagged is not None:
         listed = flagged.drop(columns="strangeness").astype(object)
         listed = listed.where(listed.notna(), None).to_dict("records")
-    return BatchDetails(Options.of(settings), provenance, listed, rows.notes)
+    summary = rows.output.inputs
+    inputs = compare_inputs(against.inputs if against else None, summary)
+    stored = summary.for_storage() if summary and settings.every else None
+    return BatchDetails(Options.of(settings), provenance, listed, rows.notes, inputs, stored)
 
 
 def measure_alone(
@@ -124,16 +132,23 @@ def measure_alone(
 ) -> tuple[BatchReport, tuple[Alarm, ...]]:
     """Measure rows as the first batch of a monitor would be."""
     baseline, name = against.baseline if against else None, rows.source.name
-    details, terms = details_of(rows, model, baseline, settings), terms_now(settings)
+    details, terms = details_of(rows, model, against, settings), terms_now(settings)
     fetch = against.fetch_records if against else None
     measured = measure_rows(rows.stored, details.options, terms, now(), baseline, fetch)
     batch = measured.batch_report(name, details, baseline)
-    if baseline is None:
-        return batch, ()
-    step = after(baseline.rules, AlarmState(), measured.evidence, name)
-    # Nothing follows a batch that stands alone, so what later ones would teach is beside the point.
-    remarks = tuple(each for each in step.remarks.values() if each != UNKNOWN_VARIATION)
-    return replace(batch, remarks=remarks), step.state.alarms
+    alarms: tuple[Alarm, ...] = ()
+    if baseline is not None:
+        is_waiting = bool(batch.report.diagnosis and batch.report.diagnosis.is_waiting)
+        arrival = Arrival(name, measured.evidence, details.inputs.evidence, is_waiting)
+        step, is_spoiled = after_batch(baseline.rules, AlarmState(), arrival, is_last=True)
+        batch = replace(batch, report=batch.report.spoiled()) if is_spoiled else batch
+        alarms = advised(without_a_monitor(step.state.alarms))
+        # Nothing follows a batch that stands alone, so what later ones would teach is no matter.
+        remarks = (own for kind, own in step.remarks.items() if kind != "input")
+        batch = replace(batch, remarks=tuple(own for own in remarks if own != UNKNOWN_VARIATION))
+    return with_causes(
+        batch, rows.output.kept, rows.stored.records.output_spec, alarms, settings
+    ), alarms
 
 
 def terms_now(settings: Settings) -> LabelTerms:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -75,6 +75,7 @@ class ScoredRows:
     notes: list[str]
     device: str
     uploaded: FileRef | None = None  # where the records are, if not on this machine
+    slice_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 def scorer_for(model: LoadedModel | None, settings: Settings) -> Scorer:
@@ -85,7 +86,10 @@ def input_schema_for(scorer: Scorer, baseline: Baseline | None) -> InputSchema:
     if baseline is None:
         return scorer.input_schema
     return replace(
-        scorer.input_schema, columns=baseline.columns, slice_values=baseline.slice_values
+        scorer.input_schema,
+        columns=baseline.columns,
+        slice_values=baseline.slice_values,
+        slice_edges=baseline.slice_edges,
     )
 
 
@@ -106,6 +110,7 @@ def score(
     like: Readable | None = None,
     hashes_rows: bool = False,
     row_filter: RowFilter | None = None,
+    keeps_unlabelled: bool = False,
 ) -> ScoredRows:
     """Run the model over `source`, and write the records to `path`.
 
@@ -116,7 +121,8 @@ def score(
     job = Job(settings.seed, builds_profile=builds_profile)
     if against is not None:
         spec, options = against.baseline.output_spec, Options.of(settings)
-        job = Job(settings.seed, spec, against.profile, options=options)
+        job = Job(settings.seed, spec, against.profile, options=options, inputs=against.inputs)
+        job = replace(job, keeps_unlabelled=keeps_unlabelled)
     elif like is not None and schema.columns is None:
         model_of = BatchReader(like.open((), settings), schema, settings, optional=optional)
         schema = replace(schema, columns=model_of.columns)
@@ -140,6 +146,7 @@ def score(
         output,
         reader.notes,
         str(scorer.device),
+        slice_edges=reader.slice_edges,
     )
 
 

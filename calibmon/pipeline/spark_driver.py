@@ -136,6 +136,7 @@ class SparkScoring:
             name=source.name,
             baseline=self._against.baseline,
             profile=self._against.profile,
+            inputs=self._against.inputs,
             settings=replace(self._settings, webhook=None, reference=None),
             typed=layout.typed if layout else True,
             delimiter=layout.delimiter if layout else None,

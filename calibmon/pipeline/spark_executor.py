@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from calibmon.causes.profile import InputProfile
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader
 from calibmon.inputs.formats import arrow_frame
@@ -48,6 +49,7 @@ class Assignment:
     name: str
     baseline: Baseline
     profile: Profile | None
+    inputs: InputProfile | None
     settings: Settings
     typed: bool
     delimiter: str | None
@@ -138,14 +140,14 @@ def _score(
         folder=assignment.folder,
     )
     schema, spec = input_schema_for(scorer, baseline), baseline.output_spec
-    reader = BatchReader(table, schema, settings, scorer.saved, ("target",), may_be_empty=True)
+    reader = BatchReader(
+        table, schema, settings, scorer.saved, ("target",), may_be_empty=True, is_whole=False
+    )
     rest = iter(keyed := KeyedChunks(reader, filters.get(partition)))
     if (chunk := next(rest, None)) is None:
         return None
-    job, part = (
-        Job(settings.seed + partition, spec, assignment.profile, options=Options.of(settings)),
-        f"{partition:06d}.parquet",
-    )
+    job = Job(settings.seed + partition, spec, assignment.profile, options=Options.of(settings))
+    job, part = replace(job, inputs=assignment.inputs), f"{partition:06d}.parquet"
     with scratch() as folder:
         output = run_model(reader, itertools.chain([chunk], rest), scorer, job, folder / part)
         run.upload(folder, PARTS)  # A task that Spark runs again writes the same file again.

@@ -24,15 +24,20 @@ Figures = dict[str, Callable[[], Any]]  # each draws one
 def batch_files(batch: BatchReport, document: Document, plots: str) -> Files:
     report = batch.report
     tables = {"slices": report.slices, "classes": report.per_class, "strange_rows": batch.ood_rows}
+    changes, segments = batch.inputs.changes, batch.search.segments if batch.search else ()
+    for name, found in (("inputs", changes), ("segments", segments)):
+        tables[name] = pd.DataFrame(map(vars, found)) if found else None
     tables["reliability"] = report.curves and report.curves.equal_width
     return _files(document, tables, {} if plots == "none" else _batch_figures(batch), plots)
 
 
 def _batch_figures(batch: BatchReport) -> Figures:
-    from calibmon.reports import distributions, reliability  # matplotlib is slow to import
+    from calibmon.reports import distributions, input_changes, reliability  # matplotlib is slow
 
     report = batch.report
     figures: Figures = {}
+    if batch.inputs.pictures:
+        figures["inputs"] = partial(input_changes.before_and_after, batch.inputs.pictures)
     if report.curves is not None:
         figures["reliability"] = partial(reliability.reliability, report)
         bins = report.curves.equal_width

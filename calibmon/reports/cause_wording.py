@@ -26,7 +26,9 @@ def _segments_table(search: SegmentSearch | None) -> pd.DataFrame | None:
             "rows": each.rows,
             "predicted": each.predicted,
             "observed": each.observed,
-            "held-out shift": f"{each.shift:+.2f} ({each.shift_low:+.2f} to {each.shift_high:+.2f})",
+            "held-out shift": "{shift:+.2f} ({shift_low:+.2f} to {shift_high:+.2f})".format(
+                **vars(each)
+            ),
         }
         for each in search.segments
     )

@@ -7,7 +7,10 @@ import pandas as pd
 
 from calibmon.alarms.alarm import Alarm
 from calibmon.alarms.incidents import ODD_BATCH, ORDINARY
+from calibmon.causes.changes import InputComparison
+from calibmon.causes.segments import SegmentSearch
 from calibmon.clock import as_text
+from calibmon.reports.cause_wording import cause_tables, segments_sentence
 from calibmon.reports.document import Advice, Document, cell_text
 from calibmon.state.batch import Outcome
 from calibmon.stats.accuracy import FEW_LABELS
@@ -27,6 +30,7 @@ _PLAIN_FROM_THE_REST = {
     NO_COSTS,
     NO_THRESHOLD,
 }
+_MOST_INPUTS = 3  # in the terminal; the page lists all that changed
 _UNLABELLED = "Calibration is measured once there are labels."
 # Under `selective_labels`, these metrics get a twin from the reference's like rows.
 LIKE_ROWS = {name: f"reference_{name}" for name in ("auroc", "accuracy", "ece")}
@@ -46,6 +50,8 @@ class BatchReport:
     ood_rows: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
     remarks: tuple[str, ...] = ()  # of the alarms, short of one
+    inputs: InputComparison = field(default_factory=InputComparison)
+    search: SegmentSearch | None = None
 
 
 def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") -> str:
@@ -89,12 +95,15 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     ):
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)
+    inputs, is_binary = batch.inputs.given(alarms).changes, report.score_spec.binary
+    found = [segments_sentence(batch.search, is_binary)] if batch.search else []
     return replace(
         document,
-        verdict=[*opening, verdict],
-        tables=_tables(batch, shows_ood_rows="ood" in kinds),
+        verdict=[*opening, verdict, *found],
+        tables=cause_tables(batch.search, inputs if alarms else (), _MOST_INPUTS)
+        | _tables(batch, shows_ood_rows="ood" in kinds),
         notes=[*batch.remarks, *batch.notes, *document.notes],
-        details=_details(batch),
+        details=cause_tables(None, inputs) | _details(batch),
     )
 
 

@@ -16,10 +16,13 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from calibmon.causes.profile import InputProfile
+from calibmon.causes.summary import InputSummary
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader, Chunk
 from calibmon.inputs.columns import Column
 from calibmon.inputs.table import chunk_rows
+from calibmon.scoring.kept_rows import KeptRows
 from calibmon.scoring.ood_rows import OodRows, strangest
 from calibmon.scoring.output_spec import OutputSpec, ScoreStats
 from calibmon.scoring.overlap import ahead, behind, in_lane, overlaps
@@ -57,6 +60,8 @@ class ScoringOutput:
     views: ViewSample | None  # where a profile is to be built
     ood_rows: pd.DataFrame | None  # where there is a profile, and it flagged rows
     summaries: dict[Group, Summary] | None = None  # of the corrected scores, if `Job` asks
+    inputs: InputSummary | None = None  # where there is a profile of the inputs
+    kept: KeptRows | None = None  # where rows have labels, or `Job` asks
 
     def __add__(self, other: "ScoringOutput") -> "ScoringOutput":
         tables = [table for table in (self.ood_rows, other.ood_rows) if table is not None]
@@ -67,6 +72,8 @@ class ScoringOutput:
             views=add(self.views, other.views),
             ood_rows=strangest(pd.concat(tables)) if tables else None,
             summaries=add(self.summaries, other.summaries),
+            inputs=add(self.inputs, other.inputs),
+            kept=add(self.kept, other.kept),
         )
 
 
@@ -79,6 +86,8 @@ class Job:
     profile: Profile | None = None
     builds_profile: bool = False
     options: Options | None = None  # with an `output_spec`, asks for summaries while scoring
+    inputs: InputProfile | None = None
+    keeps_unlabelled: bool = False
 
 
 def numeric_names(columns: Iterable[Column]) -> list[Any]:
@@ -224,9 +233,21 @@ class _Steps:
             examined.score_stats,
             views,
             None,
+            inputs=self._job.inputs.summarise(batch.features) if self._job.inputs else None,
+            kept=self._kept(batch, scored.scores, keys),
         )
         self._total = add(self._total, part)
         return table
+
+    def _kept(self, batch: Chunk, scores: Array, keys: Array) -> KeptRows | None:
+        """Pass over the rows whose keys are too large to stay."""
+        is_wanted = keys < (self._total.kept.bar if self._total and self._total.kept else math.inf)
+        if not self._job.keeps_unlabelled:
+            is_wanted &= (
+                batch.facts["label"].notna().to_numpy() if "label" in batch.facts else False
+            )
+        rows = np.flatnonzero(is_wanted)
+        return KeptRows.of(replace(batch, scores=scores), self._reader.columns, rows, keys)
 
     def output(self) -> ScoringOutput:
         assert self._total is not None

@@ -83,6 +83,10 @@ def column_names(path: Path) -> list[str]:
     return pa.parquet.read_schema(_parts(path)[0]).names
 
 
+def row_count(path: Path) -> int:
+    return sum(pa.parquet.read_metadata(part).num_rows for part in _parts(path))
+
+
 def read_tables(path: Path, columns: list[str] | None = None) -> Iterator[pa.Table]:
     """Read chunks of bounded size from a file, or from a folder of them."""
     for part in _parts(path):

@@ -48,7 +48,7 @@ class Sample:
 
     def _trimmed(self) -> "Sample":
         width = values_per_row(self.features) + self.scores.shape[1]
-        kept = _smallest(self.keys, min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 8)))
+        kept = smallest(self.keys, min(SAMPLE_ROWS, max(_SAMPLE_VALUES // width, 8)))
         bar = float(np.delete(self.keys, kept).min(initial=self.bar))
         kept = kept[self.keys[kept] < bar]
         features = self.features.iloc[kept].reset_index(drop=True)
@@ -107,7 +107,7 @@ class ViewSample:
         )._trimmed()
 
     def _trimmed(self) -> "ViewSample":
-        kept = _smallest(self.keys, PROFILE_ROWS)
+        kept = smallest(self.keys, PROFILE_ROWS)
         return ViewSample(
             self.view.take(kept), self.scores[kept], self.facts.iloc[kept], self.keys[kept]
         )
@@ -117,7 +117,7 @@ def _tensor_columns(frame: pd.DataFrame) -> list[str | int]:
     return [name for name in frame.columns[frame.dtypes == "object"] if holds_tensors(frame[name])]
 
 
-def _smallest(keys: Array, count: int) -> Array:
+def smallest(keys: Array, count: int) -> Array:
     return (
         np.arange(len(keys))
         if len(keys) <= count

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from calibmon.alarms.rules import AlarmRules
+from calibmon.causes.profile import InputProfile
 from calibmon.inputs.columns import Column
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.sample import Sample
@@ -49,6 +50,8 @@ class Baseline:
     has_profile: bool
     promotion: Promotion | None = None
     slice_values: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    slice_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    has_input_profile: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,4 @@ class LoadedBaseline:
     profile: Profile | None
     sample: Sample
     fetch_records: Callable[[], Path]  # the reference's, which few batches need
+    inputs: InputProfile | None = None

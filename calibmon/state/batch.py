@@ -6,9 +6,13 @@ from typing import Any
 from calibmon.alarms.alarm import Alarm
 from calibmon.alarms.detector import Kind
 from calibmon.alarms.evidence import Evidence
+from calibmon.alarms.inputs import InputEvidence
+from calibmon.causes.changes import InputComparison
+from calibmon.causes.summary import InputSummary
 from calibmon.clock import DAY
 from calibmon.settings import Settings
 from calibmon.stats.options import Options
+from calibmon.stats.report import without_estimate
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,9 @@ class Outcome:
     metrics: dict[str, int | float]
     undefined: dict[str, str]
 
+    def spoiled(self) -> "Outcome":
+        return Outcome(self.verdict, self.summary, *without_estimate(self.metrics, self.undefined))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -87,6 +94,8 @@ class Batch:
     alarms: tuple[Alarm, ...] = ()  # those open after it, in the order of the data
     remarks: dict[Kind, str] = field(default_factory=dict)  # what each kind says short of an alarm
     withdrawn: bool = False
+    inputs: InputEvidence | None = None
+    is_spoiled: bool = False  # by a broken input, so that its labels count for nothing
 
     @property
     def sort_key(self) -> tuple[int, int]:
@@ -121,3 +130,5 @@ class BatchDetails:
     provenance: dict[str, str]
     ood_rows: list[dict[str, Any]]
     notes: list[str]
+    inputs: InputComparison
+    input_summary: InputSummary | None  # only of a period, to which later rows may be added

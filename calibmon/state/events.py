@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from calibmon.alarms.advice import advised
 from calibmon.alarms.alarm import Acknowledgement, Alarm
 from calibmon.state.batch import Batch, FileRef, Outcome
 
@@ -105,12 +106,13 @@ class State:
         return self.acknowledging(own)
 
     def acknowledging(self, alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
-        """Mark those of the alarms that an acknowledgement of an open incident covers."""
+        """Mark the alarms that an acknowledgement covers, and settle their advice."""
         given = ((alarm, self.acknowledgements.get(alarm.kind)) for alarm in alarms)
-        return tuple(
+        marked = (
             replace(alarm, acknowledgement=own) if own and own.covers(alarm) else alarm
             for alarm, own in given
         )
+        return advised(tuple(marked))
 
     @property
     def status(self) -> Literal["ok", "alarm"]:

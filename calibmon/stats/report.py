@@ -1,7 +1,7 @@
 """What a measurement found."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 import pandas as pd
 from scipy.special import expit, logit
@@ -21,6 +21,16 @@ from calibmon.stats.predictions import ScoreSpec
 # What missing labels mean: nothing is known of them, the user vouches that they hide no outcome,
 # or the rows are too young for their labels to be in.
 GapRule = Literal["judge", "trust", "wait"]
+
+_Figure = TypeVar("_Figure")
+
+
+def without_estimate(
+    figures: dict[str, _Figure], undefined: dict[str, str]
+) -> tuple[dict[str, _Figure], dict[str, str]]:
+    """Take out the estimated accuracy, which trusts scores that a broken input has spoiled."""
+    kept = {name: own for name, own in figures.items() if not name.startswith("estimated_accuracy")}
+    return kept, undefined | {"estimated_accuracy": "an input looks broken"}
 
 
 def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float]:
@@ -75,6 +85,10 @@ class Report:
     def per_class(self) -> pd.DataFrame | None:
         """Each class against the rest; None with two classes."""
         return None if self.classwise is None else self.classwise.table
+
+    def spoiled(self) -> "Report":
+        estimates, undefined = without_estimate(self.estimates, self.undefined)
+        return replace(self, estimates=estimates, undefined=undefined)
 
     def actual(self, predicted: float) -> float:
         """How often a prediction comes true, by the fitted slope and intercept."""

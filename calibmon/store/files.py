@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import platformdirs
 from cachetools import LRUCache
 
+from calibmon.causes.profile import InputProfile, fit_input_profile
 from calibmon.scoring.sample import Sample
 from calibmon.scratch import scratch
 from calibmon.serving.novelty import Profile
@@ -54,7 +55,15 @@ class MonitorFiles:
                 profile = Profile.load(path)
         with self.fetched(FileRef(run_id, formats.SAMPLE_FILE)) as path:
             sample = Sample.load(path, [column.name for column in baseline.columns])
-        return LoadedBaseline(baseline, profile, sample, lambda: self.reference_records(run_id))
+        if baseline.has_input_profile:
+            inputs: InputProfile | None = self.read(
+                FileRef(run_id, formats.INPUTS_FILE), InputProfile
+            )
+        else:  # Format 1 stored none, but its sample makes one that lacks only the periods.
+            probabilities = baseline.output_spec.correction.probabilities(sample.scores)
+            inputs = fit_input_profile(baseline.columns, sample.features, probabilities)
+        fetch = partial(self.reference_records, run_id)
+        return LoadedBaseline(baseline, profile, sample, fetch, inputs)
 
     def reference_records(self, run_id: str) -> Path:
         return self._kept(FileRef(run_id, formats.ROWS_FILE), Path(self._private_folder.name))
@@ -143,4 +152,6 @@ def baseline_files(loaded: LoadedBaseline, folder: Path) -> FileContents:
     if loaded.profile is not None:
         loaded.profile.save(profile := folder / "profile.npz")
         files[formats.PROFILE_FILE] = profile
+    if loaded.baseline.has_input_profile:
+        files[formats.INPUTS_FILE] = formats.encode(loaded.inputs, formats.INPUTS_FILE)
     return files

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from calibmon.alarms.incidents import AlarmState
+from calibmon.causes.profile import InputProfile
 from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.state.baseline import Baseline
 from calibmon.state.batch import BatchDetails
@@ -22,6 +23,7 @@ DETAILS_FILE = "data/details.json"
 EVENT_FILE = "data/event.json"
 HASHES_FILE = "data/hashes.npy"
 HELD_OUT_FILE = "data/held_out.parquet"
+INPUTS_FILE = "data/inputs.json.gz"
 PROFILE_FILE = "data/profile.npz"
 ROWS_FILE = "data/rows.parquet"
 SAMPLE_FILE = "data/sample.parquet"
@@ -33,6 +35,7 @@ SCHEMAS: dict[type, type[schema.Stored]] = {
     Baseline: schema.BaselineFile,
     BatchDetails: schema.DetailsFile,
     Event: schema.EventFile,
+    InputProfile: schema.InputProfileFile,
     PageOfBatches: schema.PageFile,
 }
 

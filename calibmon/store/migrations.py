@@ -63,10 +63,13 @@ def _baseline_from_1(old: Fields) -> Fields:
         "rules": rules
         | {name: [] for name in ("performance", "alert_rate", "class_shares")}
         | {"distributions": confidence, "ood": ood, "periods": {}}
+        | {"inputs": {"sizes": [], "variances": []}}
         | {"subject": "its own accuracy" if subject == "confidence" else subject},
         "reference": old["reference"] | {"class_shares": [], "estimate_errors": []},
         "settings": _SETTINGS_OF_FORMAT_1 | old["settings"],
         "slice_values": {column: sorted(own) for column, own in values.items()},
+        "slice_edges": {},
+        "has_input_profile": False,
     }
 
 
@@ -128,7 +131,8 @@ def checkpoint_from_1(standing: Fields) -> Fields:
         kind: {"buckets": [bucket(kind, each) for each in history["buckets"]], "recent": []}
         for kind, history in standing["histories"].items()
     }
-    return {"histories": histories, "alarms": alarms_from_1(standing["alarms"])}
+    inputs = {"batches": 0, "usual": [], "variances": [], "streaks": []}
+    return {"histories": histories, "alarms": alarms_from_1(standing["alarms"]), "inputs": inputs}
 
 
 def batch_from_1(entry: Fields, details: Fields) -> Fields:
@@ -155,6 +159,8 @@ def batch_from_1(entry: Fields, details: Fields) -> Fields:
         "alarms": alarms_from_1(result["alarms"]),
         "remarks": {},
         "withdrawn": False,
+        "inputs": None,
+        "is_spoiled": False,
     }
 
 
@@ -166,6 +172,8 @@ def details_from_1(entry: Fields) -> Fields:
         "provenance": provenance,
         "ood_rows": entry["strange"],
         "notes": entry["notes"],
+        "inputs": {"changes": [], "pictures": [], "evidence": None},
+        "input_summary": None,
     }
 
 

@@ -10,7 +10,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 _Label = bool | int | float | str
-_Kind = Literal["calibration", "performance", "confidence", "ood"]
+_Kind = Literal["input", "calibration", "performance", "confidence", "ood"]
+_Name = str | int
+_Matrix = list[list[float]]
 _Group = tuple[str, str]
 _Metrics = dict[str, int | float]
 
@@ -140,6 +142,11 @@ class Periods(Stored):
     signals: list[list[list[float]]]
 
 
+class InputVariation(Stored):
+    sizes: tuple[float, ...]
+    variances: _Matrix
+
+
 class Rules(Stored):
     calibration: tuple[tuple[_Group, CalibrationDetector], ...]
     performance: tuple[tuple[_Group, ShareDetector], ...]
@@ -150,6 +157,7 @@ class Rules(Stored):
     subject: str
     false_alarm_rate: float
     periods: dict[_Kind, tuple[Periods, ...]]
+    inputs: InputVariation
 
 
 class Promotion(Stored):
@@ -168,6 +176,99 @@ class BaselineFile(Stored):
     has_profile: bool
     promotion: Promotion | None
     slice_values: dict[str, tuple[str, ...]]
+    slice_edges: dict[str, tuple[float, ...]]
+    has_input_profile: bool
+
+
+class Aspect(Stored):
+    column: _Name
+    measure: str
+    edges: tuple[float, ...]
+    levels: tuple[float, ...]
+    known: tuple[float, ...]
+    named: tuple[str, ...]
+    rare: tuple[str, ...]
+    is_calendar: bool
+
+
+class Coding(Stored):
+    aspects: tuple[int, ...]
+    codes: _Matrix
+
+
+class InputSummary(Stored):
+    counts: _Matrix
+    unseen: list[float]
+    repeats: _Matrix
+    magnitudes: _Matrix
+    sums: _Matrix
+    products: _Matrix
+
+
+class InputProfileFile(Stored):
+    aspects: tuple[Aspect, ...]
+    coding: Coding
+    summary: InputSummary
+    influences: tuple[_Matrix, ...]
+    spread: float
+    variation: InputVariation
+
+
+class Suspect(Stored):
+    aspect: int
+    sign: str
+    marker: int
+    column: str
+    finding: str
+    is_harmful: bool
+
+
+class InputEvidence(Stored):
+    rows: int
+    reference_rows: int
+    levels: tuple[float, ...]
+    suspects: tuple[Suspect, ...]
+    moved: tuple[str, ...]
+    strange: tuple[str, ...]
+
+
+class Streak(Stored):
+    suspect: Suspect
+    since: str
+    batches: int
+    evidence: float
+    variance: float
+    is_broken: bool
+
+
+class InputHistory(Stored):
+    batches: int
+    usual: tuple[float, ...]
+    variances: tuple[float, ...]
+    streaks: tuple[Streak, ...]
+
+
+class InputChange(Stored):
+    column: _Name
+    change: str
+    kind: str
+    effect: float
+    moved: float
+    broken: bool
+
+
+class BeforeAfter(Stored):
+    column: _Name
+    title: str
+    bins: tuple[str, ...]
+    before: tuple[float, ...]
+    after: tuple[float, ...]
+
+
+class InputComparison(Stored):
+    changes: tuple[InputChange, ...]
+    pictures: tuple[BeforeAfter, ...]
+    evidence: InputEvidence | None
 
 
 class Acknowledgement(Stored):
@@ -226,6 +327,7 @@ class Observation(Stored):
 class CheckpointFile(Stored):
     histories: dict[_Kind, History]
     alarms: tuple[Alarm, ...]
+    inputs: InputHistory
 
 
 class File(Stored):
@@ -267,6 +369,8 @@ class Batch(Stored):
     alarms: tuple[Alarm, ...]
     remarks: dict[_Kind, str]
     withdrawn: bool
+    inputs: InputEvidence | None
+    is_spoiled: bool
 
 
 class PageFile(Stored):
@@ -286,6 +390,8 @@ class DetailsFile(Stored):
     provenance: dict[str, str]
     ood_rows: list[dict[str, Any]]
     notes: list[str]
+    inputs: InputComparison
+    input_summary: InputSummary | None
 
 
 class Page(Stored):
