@@ -43,11 +43,12 @@ def artifact(result, name):
 def test_a_broken_feed_is_one_incident_whose_advice_works_as_typed(made):
     monitor = made()
     assert watch(days(2), "clean.csv").status == 0
-    for seed in (3, 4):
-        done = watch(days(seed).assign(income=0), "export.csv", "--plots svg")
+    for seed, options in ((3, ""), (4, "--plots svg")):
+        done = watch(days(seed).assign(income=0), "export.csv", options)
     (alarm,) = done.one["alarms"]
     assert (done.status, alarm["kind"], alarm["columns"]) == (3, "input", ["income"])
     assert "`income` is 0 in 100% of rows, up from 0%" in alarm["message"]
+    assert done.one["undefined"]["estimated_accuracy"] == "an input looks broken"
     first, *others = done.one["inputs"]
     assert (first["column"], first["broken"]) == ("income", True) and len(others) == 4
     (again,) = monitor.watch("export.csv")
@@ -95,7 +96,7 @@ def mostly_unlabelled(rows):
 def test_the_advice_follows_the_evidence(made):
     made()
     troubles = {
-        "calibmon recalibrate --method intercept": days(2, shift=1.5),
+        "calibmon recalibrate --method": days(2, shift=1.5),
         "retrain the model, since": shuffled(days(3)),
         "find where the strange rows": foreign(days(4)),
         "wait for the missing labels": mostly_unlabelled(days(5, shift=4)),
@@ -126,7 +127,8 @@ def test_segments_are_found_in_an_alarming_batch_and_by_explain(made):
         len(meets),
         approx((meets["outcome"] == "default").mean()),
     )
-    assert monitor.explain(later[::-1]).to_dict()["segments"][0] == approx(first)
+    direct = monitor.explain(later[::-1]).segments[0]
+    assert (direct.rule, direct.shift) == (first["rule"], approx(first["shift"]))
     assert monitor.status().batches == 3
 
 

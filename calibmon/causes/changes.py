@@ -222,7 +222,7 @@ class _Comparer:
 
     def _largest_move(self, at: int) -> str:
         now, before = self._shares(at)
-        return self._bin_words(at, int(np.abs(now - before).round(9).argmax()))
+        return self._bin_words(at, int((np.abs(now - before) + 1e-9 * (now > before)).argmax()))
 
     def _bin_words(self, at: int, own: int) -> str:
         aspect = self._aspects[at]

@@ -17,7 +17,7 @@ from calibmon.stats.accuracy import FEW_LABELS
 from calibmon.stats.at_threshold import NO_COSTS, NO_THRESHOLD
 from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
 from calibmon.stats.predictions import ScoreSpec
-from calibmon.stats.report import ReferenceStats, Report
+from calibmon.stats.report import BROKEN_INPUT, ReferenceStats, Report
 
 NO_REFERENCE = "there is no reference"
 FEW_REFERENCE_ROWS = "the reference has too few rows"
@@ -87,15 +87,11 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     # An alarm's advice rests on more batches than the verdict's.
     # And a correction for one batch's luck would harm the next.
     is_passing = any(each == ORDINARY or each.startswith(ODD_BATCH) for each in batch.remarks)
-    if (
-        report.diagnosis
-        and report.diagnosis.method
-        and "calibration" not in kinds
-        and not is_passing
-    ):
+    is_doubted = is_passing or kinds - {"confidence"} or BROKEN_INPUT in report.undefined.values()
+    if report.diagnosis and report.diagnosis.method and not is_doubted:
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)
-    inputs, is_binary = batch.inputs.given(alarms).changes, report.score_spec.binary
+    inputs, is_binary = batch.inputs.changes, report.score_spec.binary
     found = [segments_sentence(batch.search, is_binary)] if batch.search else []
     return replace(
         document,
