@@ -48,7 +48,7 @@ def test_a_broken_feed_is_one_incident_whose_advice_works_as_typed(made):
     (alarm,) = done.one["alarms"]
     assert (done.status, alarm["kind"], alarm["columns"]) == (3, "input", ["income"])
     assert "`income` is 0 in 100% of rows, up from 0%" in alarm["message"]
-    assert done.one["undefined"]["estimated_accuracy"] == "an input looks broken"
+    assert "estimated_accuracy" in done.one["undefined"].keys() - done.one["metrics"].keys()
     first, *others = done.one["inputs"]
     assert (first["column"], first["broken"]) == ("income", True) and len(others) == 4
     (again,) = monitor.watch("export.csv")
@@ -89,7 +89,7 @@ def shuffled(rows):
 
 def mostly_unlabelled(rows):
     return rows.assign(
-        outcome=rows["outcome"].mask((rows["outcome"] == "repaid") & (rows.index % 4 == 0))
+        outcome=rows["outcome"].mask((rows["outcome"] == "repaid") & (rows.index % 3 > 0))
     )
 
 
@@ -99,13 +99,15 @@ def test_the_advice_follows_the_evidence(made):
         "calibmon recalibrate --method": days(2, shift=1.5),
         "retrain the model, since": shuffled(days(3)),
         "find where the strange rows": foreign(days(4)),
-        "wait for the missing labels": mostly_unlabelled(days(5, shift=4)),
+        "wait for the missing labels": mostly_unlabelled(days(5, shift=2)),
     }
     for step, rows in troubles.items():
         alarms = watch(rows).one["alarms"]
         assert alarms and all(each["next"].startswith(step) for each in alarms), alarms
         blamed = {name for each in alarms for name in each["columns"]}
         assert blamed == ({"income", "age", "debt"} if "strange" in step else set())
+        if step.startswith("wait"):
+            assert "waiting for labels" in cli("recalibrate").one["reason"]
         cli("withdraw batch.csv")
 
 

@@ -30,6 +30,7 @@ def test_init_and_watch(client, monitor, lender):
             "new",
             "known_rows",
             "remarks",
+            "inputs",
         ],
     )
     expected = calibmon.assess(
@@ -152,7 +153,9 @@ def test_saved_scores(client, lender):
     )
     assert made.one["metrics"]["slope"] == approx(0.5, abs=0.06)
     assert watch(scored(1000, 2)).status == 0
-    assert [a["kind"] for a in watch(scored(1000, 3).assign(income=1e6)).one["alarms"]] == ["ood"]
+    (alarm,) = watch(scored(1000, 3).assign(income=1e6)).one["alarms"]
+    assert (alarm["kind"], alarm["columns"]) == ("input", ["income"])
+    cli("withdraw --broken")
     refused = cli("recalibrate")
     assert refused.status == 4 and "no model to register" in refused.one["reason"]
     assert refused.one["temperature"] == approx(2, abs=0.4)

@@ -33,7 +33,7 @@ ROWS = loans(1500, seed=2)
 def test_broken_columns_are_flagged_and_named(client, monitor, change, why):
     line = watch(ROWS.assign(**change).drop(columns="outcome")).one
     assert line["metrics"]["ood_share"] > 0.97
-    assert "ood" in [alarm["kind"] for alarm in line["alarms"]]
+    assert [(a["kind"], set(a["columns"])) for a in line["alarms"]] == [("input", set(change))]
     assert "unlike the reference" in line["undefined"]["estimated_accuracy"]
     strange = pd.read_json(
         client.download_artifacts(line["run_id"], "tables/strange_rows.json"),

@@ -13,7 +13,7 @@ from calibmon.alarms.rules import AlarmRules
 
 LABELLED_KINDS: frozenset[Kind] = frozenset({"calibration", "performance"})
 SPOILED = "With a broken input, this batch counts towards no other alarm and no correction."
-SUSPECT = "That is an alarm if the next batch shows it too."
+ODD_INPUT = "An input looks broken, which is an alarm if the next batch shows it too"
 UNKNOWN_PERIODS = (
     "Without a `time`, the first batches cannot tell a stuck column from one that changes only "
     "from day to day. The alarm clears if the column moves again."
@@ -88,6 +88,6 @@ def _blamed(alarm: Alarm, earlier: Alarm | None, batch: Arrival) -> Alarm:
 def _remark(rules: AlarmRules, history: InputHistory, is_spoiled: bool) -> str:
     if not (broken := history.broken):
         doubtful = history.corroborated().broken
-        return f"An input looks odd: {doubtful[0].suspect.finding}. {SUSPECT}" if doubtful else ""
+        return f"{ODD_INPUT}: {doubtful[0].suspect.finding}." if doubtful else ""
     may_be_daily = broken[0].suspect.sign == "stuck" and not history.knows_periods(rules.inputs)
     return " ".join([SPOILED] * is_spoiled + [UNKNOWN_PERIODS] * may_be_daily)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.blaming import ODD_INPUT
 from calibmon.alarms.incidents import ODD_BATCH, ORDINARY
 from calibmon.causes.changes import InputComparison
 from calibmon.causes.segments import SegmentSearch
@@ -17,7 +18,7 @@ from calibmon.stats.accuracy import FEW_LABELS
 from calibmon.stats.at_threshold import NO_COSTS, NO_THRESHOLD
 from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
 from calibmon.stats.predictions import ScoreSpec
-from calibmon.stats.report import BROKEN_INPUT, ReferenceStats, Report
+from calibmon.stats.report import ReferenceStats, Report
 
 NO_REFERENCE = "there is no reference"
 FEW_REFERENCE_ROWS = "the reference has too few rows"
@@ -86,8 +87,10 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     *opening, verdict = document.verdict
     # An alarm's advice rests on more batches than the verdict's.
     # And a correction for one batch's luck would harm the next.
-    is_passing = any(each == ORDINARY or each.startswith(ODD_BATCH) for each in batch.remarks)
-    is_doubted = is_passing or kinds - {"confidence"} or BROKEN_INPUT in report.undefined.values()
+    is_passing = any(
+        each == ORDINARY or each.startswith((ODD_BATCH, ODD_INPUT)) for each in batch.remarks
+    )
+    is_doubted = is_passing or kinds - {"confidence"}
     if report.diagnosis and report.diagnosis.method and not is_doubted:
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)

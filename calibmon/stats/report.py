@@ -22,7 +22,6 @@ from calibmon.stats.predictions import ScoreSpec
 # or the rows are too young for their labels to be in.
 GapRule = Literal["judge", "trust", "wait"]
 
-BROKEN_INPUT = "an input looks broken"
 _Figure = TypeVar("_Figure")
 
 
@@ -31,7 +30,7 @@ def without_estimate(
 ) -> tuple[dict[str, _Figure], dict[str, str]]:
     """Take out the estimated accuracy, which trusts scores that a broken input has spoiled."""
     kept = {name: own for name, own in figures.items() if not name.startswith("estimated_accuracy")}
-    return kept, undefined | {"estimated_accuracy": BROKEN_INPUT}
+    return kept, {"estimated_accuracy": "an input looks broken"} | undefined
 
 
 def flatten(estimates: dict[str, Estimate], options: Options) -> dict[str, float]:
