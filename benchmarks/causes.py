@@ -27,7 +27,9 @@ from benchmarks.product import Watcher
 from benchmarks.tables import print_header, print_row
 from calibmon.alarms import advice
 from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.blaming import Arrival, after_batch
 from calibmon.alarms.incidents import AlarmState
+from calibmon.causes.changes import compare_inputs
 from calibmon.causes.profile import InputProfile
 from calibmon.scoring.kept_rows import KeptRows
 
@@ -59,6 +61,15 @@ class Stream:
             state, inputs = self._watcher.after(state, batch, name)
             self.first_input = str(inputs[0].column) if inputs else None
             yield state
+
+    def input_alarms(self, batches: list[pd.DataFrame]) -> Iterator[Alarm | None]:
+        """Spare the model's work, which the `input` alarm does not need."""
+        state, against = AlarmState(), self._watcher.against
+        for number, batch in enumerate(batches):
+            found = compare_inputs(against.inputs, against.inputs.summarise(batch))
+            arrival = Arrival(str(number), {}, found.evidence)
+            state = after_batch(against.baseline.rules, state, arrival)[0].state
+            yield broken_in(state)
 
 
 def unlabelled(batches: list[pd.DataFrame]) -> list[pd.DataFrame]:
@@ -106,17 +117,21 @@ def print_faults(cases: list[Case], folder: Path) -> None:
 Change = Callable[[pd.DataFrame], pd.DataFrame]
 
 
+def redrawn(
+    case: Case, random: np.random.Generator, rows: pd.DataFrame, slope: float = 1, shift: float = 0
+) -> pd.DataFrame:
+    """Draw the outcomes from the scores, scaled and shifted."""
+    classes = case.model.classes_
+    logits = slope * np.log(case.predict(rows).clip(1e-12))
+    chosen = logits.argmax(1) if len(classes) > 2 else np.ones(len(rows), int)
+    logits[np.arange(len(rows)), chosen] += shift
+    drawn = (softmax(logits, 1).cumsum(1) < random.random((len(rows), 1))).sum(1)
+    return rows.assign(y=classes[drawn.clip(max=len(classes) - 1)])
+
+
 def troubles(case: Case, random: np.random.Generator) -> Iterator[tuple[str, Change]]:
     """Yield each kind of trouble, `_ADVICE_TRIALS` times, under the name of its right advice."""
     faults = [fault for fault, _, _ in harmful_faults(case)]
-    classes = case.model.classes_
-
-    def redrawn(rows: pd.DataFrame, slope: float, shift: float) -> pd.DataFrame:
-        logits = slope * np.log(case.predict(rows).clip(1e-12))
-        chosen = logits.argmax(1) if len(classes) > 2 else np.ones(len(rows), int)
-        logits[np.arange(len(rows)), chosen] += shift
-        drawn = (softmax(logits, 1).cumsum(1) < random.random((len(rows), 1))).sum(1)
-        return rows.assign(y=classes[drawn.clip(max=len(classes) - 1)])
 
     def scrambled(rows: pd.DataFrame, share: float) -> pd.DataFrame:
         others = random.permutation(rows["y"].to_numpy())
@@ -137,7 +152,7 @@ def troubles(case: Case, random: np.random.Generator) -> Iterator[tuple[str, Cha
         slope, shift = [(1, 1), (1, -1), (1, 1.5), (1, -1.5), (0.5, 0), (0.6, -0.7)][
             random.integers(6)
         ]
-        yield "recalibrate", partial(redrawn, slope=slope, shift=shift)
+        yield "recalibrate", partial(redrawn, case, random, slope=slope, shift=shift)
         yield "retrain", partial(scrambled, share=random.uniform(0.6, 1))
         yield "strange rows", partial(foreign, share=random.uniform(0.2, 1))
 
@@ -153,7 +168,7 @@ def advice_in(state: AlarmState) -> str:
 
 
 def print_advice(cases: list[Case], folder: Path) -> None:
-    """Real drift is a trouble of its own, so these rows are dealt at random, without dates."""
+    """Real drift is a trouble of its own, so dated rows are shuffled and get new outcomes."""
     kinds = ("mend", "recalibrate", "retrain", "strange rows")
     print_header(
         "table", "broken input", "shifted outcome", "lost ranking", "foreign rows", "wrong"
@@ -161,7 +176,7 @@ def print_advice(cases: list[Case], folder: Path) -> None:
     for case in cases:
         random, rows = np.random.default_rng(2), case.later.sample(frac=1, random_state=2)
         if "date" in rows:
-            rows = rows.drop(columns="date")
+            rows = redrawn(case, random, rows.drop(columns="date"))
             batches = [rows[at : at + 2_000] for at in range(10_000, 30_000, 2_000)]
             case = replace(case, reference=rows[:10_000], later=rows[10_000:], batches=batches)
         stream, right, wrong = Stream(case, folder), Counter[str](), Counter[str]()
@@ -186,7 +201,7 @@ def print_seasons(data: Path, folder: Path) -> None:
             shuffled = [real[at] for at in np.random.default_rng(1).permutation(len(real))[:200]]
             for order, batches in (("in order", real), ("shuffled", shuffled)):
                 found = [
-                    {(a.since, a.columns[0]) for a in map(broken_in, own.run(batches)) if a}
+                    {(a.since, a.columns[0]) for a in own.input_alarms(batches) if a}
                     for own in streams
                 ]
                 columns = ", ".join(sorted({column for own in found for _, column in own}))

@@ -24,11 +24,13 @@ from calibmon.alarms.blaming import Arrival, after_batch
 from calibmon.alarms.incidents import AlarmState
 from calibmon.causes.changes import compare_inputs
 from calibmon.clock import DAY
+from calibmon.inputs.batches import Chunk
 from calibmon.inputs.sources import Source
 from calibmon.pipeline.baselines import build_baseline
 from calibmon.pipeline.scoring import score
 from calibmon.scoring.records import read_tables
 from calibmon.scoring.scorer import Scorer
+from calibmon.serving.flavours.base import Scored
 from calibmon.settings import Settings
 from calibmon.stats.measure import Summaries
 from calibmon.stats.options import Options
@@ -40,16 +42,28 @@ SHUFFLES = ((1, True), (1, False), (7, True))  # the days in a block, and whethe
 BROKEN_DAY = pd.Timestamp("2013-12-31")
 
 
+class Asking(Scorer):
+    """Lets `init` ask the model how each input moves its scores, as it does a logged model."""
+
+    def __init__(self, stream: RealStream) -> None:
+        super().__init__(Settings())
+        self.flavour = stream.model
+
+    def score(self, batch: Chunk, hidden: bool) -> Scored:
+        return Scored(self.flavour.predict_proba(batch.features)[:, 1:])
+
+
 class Monitored:
     """Puts frames through the steps of `init` and `watch`, with saved scores and no store."""
 
-    def __init__(self, reference: pd.DataFrame, features: list[str], has_time: bool) -> None:
+    def __init__(self, reference: pd.DataFrame, stream: RealStream, has_time: bool) -> None:
+        features = stream.features
         self._settings = Settings(
             scores=("p",), features=tuple(features), target="y", time="date" if has_time else None
         )
         self._scorer, self._folder = Scorer(self._settings), tempfile.TemporaryDirectory()
         rows = self._score(reference, "reference", builds_profile=True)
-        self._against, _ = build_baseline(rows, self._scorer, None, self._settings)
+        self._against, _ = build_baseline(rows, Asking(stream), None, self._settings)
         self.rules = self._against.baseline.rules
 
     def evidence(self, days: pd.DataFrame) -> list[Arrival]:
@@ -149,7 +163,7 @@ class Trial:
 def trial(folder: Path, name: str, block: int, has_time: bool, seed: int) -> Trial:
     days, random = days_of(folder, name), np.random.default_rng(seed)
     rows = shuffled(days, block, random)
-    monitored = Monitored(rows[rows["day"] < 0], days.stream.features, has_time)
+    monitored = Monitored(rows[rows["day"] < 0], days.stream, has_time)
     change = 2 * days.spread * days.harmful_sign
 
     def between(first: int, count: int) -> pd.DataFrame:
@@ -186,7 +200,7 @@ def _shuffled_result(folder: Path, name: str, block: int, has_time: bool, seed: 
 def _broken_columns(folder: Path, name: str, block: int, has_time: bool, seed: int) -> set[str]:
     days = days_of(folder, name)
     rows = shuffled(days, block, np.random.default_rng(seed))
-    monitored = Monitored(rows[rows["day"] < 0], days.stream.features, has_time)
+    monitored = Monitored(rows[rows["day"] < 0], days.stream, has_time)
     quiet = states(
         monitored.rules, monitored.inputs(rows[rows["day"].between(0, WATCHED_DAYS - 1)])
     )
@@ -215,7 +229,7 @@ def incidents_in(history: list[set[str]]) -> int:
 
 def real_order(folder: Path, name: str) -> list[set[str]]:
     stream = days_of(folder, name).stream
-    monitored = Monitored(stream.reference, stream.features, has_time=True)
+    monitored = Monitored(stream.reference, stream, has_time=True)
     found = states(monitored.rules, monitored.evidence(stream.later))
     return [{alarm.kind for alarm in state.alarms} for state in found]
 

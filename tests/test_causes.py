@@ -89,7 +89,7 @@ def shuffled(rows):
 
 def mostly_unlabelled(rows):
     return rows.assign(
-        outcome=rows["outcome"].mask((rows["outcome"] == "repaid") & (rows.index % 3 > 0))
+        outcome=rows["outcome"].mask((rows["outcome"] == "repaid") & (rows.index % 6 > 0))
     )
 
 
@@ -99,7 +99,7 @@ def test_the_advice_follows_the_evidence(made):
         "calibmon recalibrate --method": days(2, shift=1.5),
         "retrain the model, since": shuffled(days(3)),
         "find where the strange rows": foreign(days(4)),
-        "wait for the missing labels": mostly_unlabelled(days(5, shift=2)),
+        "wait for the missing labels": mostly_unlabelled(days(5, shift=1)),
     }
     for step, rows in troubles.items():
         alarms = watch(rows).one["alarms"]

@@ -186,6 +186,15 @@ def test_seasons_are_learned_from_the_references_periods():
     assert broken(dated, [day(61).assign(nights=None)] * 2)[-1] == {"nights": "empty"}
 
 
+def test_a_value_that_came_and_went_must_last_longer_the_next_time(profile):
+    stuck = [seed in (7, 10, 12, 13, 14, 15) for seed in range(17)]
+    batches = (bookings(1000, seed) for seed in range(1, 18))
+    found = broken(
+        profile, (b.assign(lead=3.5) if on else b for b, on in zip(batches, stuck, strict=True))
+    )
+    assert [at for at, columns in enumerate(found) if columns] == [7, 15]
+
+
 def test_a_calendar_column_is_known_by_its_name():
     def renamed(rows):
         return rows.rename(columns={"nights": "arrivalWeekNumber", "agent": "hours_per_week"})

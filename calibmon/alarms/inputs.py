@@ -55,6 +55,10 @@ class Suspect:
     def place(self) -> int:
         return self.aspect * len(SIGNS) + SIGNS.index(self.sign)
 
+    @property
+    def fault(self) -> tuple[int, int]:
+        return self.place, self.marker
+
 
 @dataclass(frozen=True)
 class InputEvidence:
@@ -84,6 +88,7 @@ class InputHistory:
     usual: tuple[float, ...] = ()  # each level in the latest ordinary batches
     variances: tuple[float, ...] = ()  # about that, beyond sampling
     streaks: tuple[Streak, ...] = ()
+    passing: tuple[tuple[int, int], ...] = ()  # the faults that were stuck only briefly before
 
     def after(
         self, evidence: InputEvidence, name: str, variation: InputVariation, level: float
@@ -95,11 +100,11 @@ class InputHistory:
         variances = noise + self._between_batches(learned, variation, evidence.rows)
         # A level is ordinary anywhere between the reference's and that of the latest batches.
         excess = levels - np.clip(levels, np.minimum(usual, 0), np.maximum(usual, 0))
-        earlier = {(own.suspect.place, own.suspect.marker): own for own in self.streaks}
+        earlier = {own.suspect.fault: own for own in self.streaks}
         needed, streaks = math.log(len(levels) / level), []
         for suspect in evidence.suspects:
             fresh = Streak(suspect, name, 0, 0.0, float(variances[suspect.place]), False)
-            own = earlier.get((suspect.place, suspect.marker), fresh)
+            own = earlier.get(suspect.fault, fresh)
             squared = float(excess[suspect.place] ** 2 / own.variance)
             is_odd = squared > _ORDINARY_ERRORS**2 and own.batches < _LONGEST_DOUBT
             if not own.is_broken and not is_odd:
@@ -108,9 +113,22 @@ class InputHistory:
             # Until periods are known, one constant batch may be one day of a daily input.
             is_plain = suspect.sign != "stuck" or self.knows_periods(variation)
             is_broken = total > 1 if own.batches else total > _LONE_BATCH and is_plain
+            if suspect.fault in self.passing:
+                total, is_broken = (
+                    0.0,
+                    own.batches + 1 >= _LONGEST_DOUBT and squared / 2 > needed / _LONGEST_DOUBT,
+                )
             streak = replace(own, suspect=suspect, batches=own.batches + 1, evidence=total)
             streaks.append(replace(streak, is_broken=own.is_broken or is_broken))
-        return self._learning(levels - usual, usual, learned, noise, tuple(streaks))
+        history = self._learning(levels - usual, usual, learned, noise, tuple(streaks))
+        return replace(history, passing=self._passing(streaks))
+
+    def _passing(self, streaks: list[Streak]) -> tuple[tuple[int, int], ...]:
+        """A value that has come and gone by itself must last longer before it alarms again."""
+        lasting = {own.suspect.fault for own in streaks}
+        brief = [s.suspect for s in self.streaks if s.batches < _LONGEST_DOUBT and s.evidence > 1]
+        ended = {own.fault for own in brief if own.sign == "stuck"} - lasting
+        return tuple(sorted(ended.union(self.passing)))
 
     def knows_periods(self, variation: InputVariation) -> bool:
         return bool(variation.sizes) or self.batches >= _KNOWING_BATCHES

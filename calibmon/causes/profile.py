@@ -129,9 +129,13 @@ def _variation(
     whole: InputSummary = add_up(parts)
     sizes, variances = [], []
     while len(parts) >= _LEAST_WINDOWS:
-        levels = np.array([Signs(aspects, coding, part, whole).levels() for part in parts])
+        signs = [Signs(aspects, coding, part, whole) for part in parts]
+        levels, stuck = np.array([own.levels() for own in signs]), SIGNS.index("stuck")
         weights = np.array([part.rows for part in parts])
         squares = np.average(levels**2 - 1 / weights[:, None, None], axis=0, weights=weights)
+        # A column that was constant for a whole window of the reference may be so again.
+        constant = levels[:, :, stuck] * [own.is_constant for own in signs]
+        squares[:, stuck] = np.maximum(squares[:, stuck], (constant.max(0) / 2) ** 2)
         # Each window is a part of the whole that it is compared with.
         variances.append(np.maximum(squares, 0) * (len(parts) + 1) / (len(parts) - 1))
         sizes.append(rows / len(parts))

@@ -67,7 +67,7 @@ class Signs:
             "empty": self.empty.level,
             "swapped": self._swaps[1],
             # That no other value is left says more than its share alone does.
-            "stuck": self.stuck.level * (1 + self._is_constant),
+            "stuck": self.stuck.level * (1 + self.is_constant),
             "unit": self._scale_level,
             "unseen": self.unseen.level,
             "rearranged": self._rearrangement[0],
@@ -86,7 +86,7 @@ class Signs:
             "rearranged": self._rearrangement[1],
         }
         shown = {sign: own & has_values for sign, own in shown.items()}
-        shown["empty"] = self.empty.has_jumped(_LEAST_SHARE)
+        shown["empty"] = self.empty.has_jumped(2 * _LEAST_SHARE)
         shown["unrelated"] = self._unrelated(np.any(list(shown.values()), axis=0))
         table = np.column_stack([shown[sign] for sign in SIGNS])
         table &= [np.isin(SIGNS, _possible_signs(aspect)) for aspect in self._aspects]
@@ -101,7 +101,7 @@ class Signs:
         are_all_strange = accused.sum() > max(2, len(shown) / 3)
         has_new = self.unseen.has_jumped(_LEAST_SHARE) & ~self._is_calendar
         is_partial = np.zeros_like(shown)
-        is_partial[:, SIGNS.index("stuck")] = ~self._is_constant
+        is_partial[:, SIGNS.index("stuck")] = ~self.is_constant
         is_partial[:, SIGNS.index("unseen")] = self.unseen.now < 0.9
         is_partial[:, SIGNS.index("unrelated")] = True
         return is_strange * are_all_strange | is_partial * (has_new.sum() >= OUTSIDE_INPUTS)
@@ -138,9 +138,9 @@ class Signs:
         return Shares(now, before)
 
     @cached_property
-    def _is_constant(self) -> Array:
+    def is_constant(self) -> Array:
         now, before = self.stuck.now, self.stuck.before
-        return (1 - now <= 0.02 * (1 - before)) & (before < 0.995)
+        return (1 - now <= 0.02 * (1 - before)) & ((1 - before) * self._given[0] >= _LEAST_VALUES)
 
     @cached_property
     def _is_stuck(self) -> Array:
@@ -148,7 +148,7 @@ class Signs:
         # Among many numbers, one that fills many rows is a default that stands in for a gap.
         is_spread = self._is_number & np.array([not each.levels for each in self._aspects])
         is_default = is_spread & (now - before >= 2 * _LEAST_SHARE) & (now >= 4 * before)
-        return self._is_constant | is_default
+        return self.is_constant | is_default
 
     @cached_property
     def _logs(self) -> list[tuple[Array, Array]]:
@@ -190,8 +190,11 @@ class Signs:
         moved = np.abs(now - before).sum(1) / 2
         unmatched = np.abs(np.sort(now) - np.sort(before)).sum(1) / 2
         gain = _squared_distance(now, before) - _squared_distance(np.sort(now), np.sort(before))
-        level = np.sqrt(np.maximum(gain, 0))
-        return level, (moved >= 0.35) & (unmatched <= moved / 3)
+        # Where the shares have drifted too, it still shows that a common category has gone.
+        is_gone = (before >= 0.3) & (now <= before / 30) & ~self._is_number[:, None]
+        loss = -(Shares(now, before).level * is_gone).min(1)
+        level = np.maximum(np.sqrt(np.maximum(gain, 0)), loss)
+        return level, ((moved >= 0.35) & (unmatched <= moved / 3)) | (loss > 0)
 
     @cached_property
     def _swaps(self) -> tuple[Array, Array, Array]:

@@ -131,7 +131,7 @@ def checkpoint_from_1(standing: Fields) -> Fields:
         kind: {"buckets": [bucket(kind, each) for each in history["buckets"]], "recent": []}
         for kind, history in standing["histories"].items()
     }
-    inputs = {"batches": 0, "usual": [], "variances": [], "streaks": []}
+    inputs = {"batches": 0, "usual": [], "variances": [], "streaks": [], "passing": []}
     return {"histories": histories, "alarms": alarms_from_1(standing["alarms"]), "inputs": inputs}
 
 

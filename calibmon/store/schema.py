@@ -246,6 +246,7 @@ class InputHistory(Stored):
     usual: tuple[float, ...]
     variances: tuple[float, ...]
     streaks: tuple[Streak, ...]
+    passing: tuple[tuple[int, int], ...]
 
 
 class InputChange(Stored):
