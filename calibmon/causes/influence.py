@@ -39,12 +39,14 @@ def influences(
     budget = min(_PROBE_ROWS, _PROBE_VALUES // (len(aspects) + probabilities.shape[1]))
     base_rows = min(budget // sum(each.bins for each in aspects), _BASE_ROWS[1])
     is_table = all(each.is_whole_column or each.measure == "presence" for each in aspects)
+    is_table &= any(each.is_whole_column for each in aspects)
+    answers: list[dict[int, Array]] = []
     if predict is not None and is_table and base_rows >= _BASE_ROWS[0]:
         base = np.linspace(0, len(sample) - 1, base_rows).astype(int)
         with suppress(CalibmonError):
             answers = _probed(aspects, bins, sample, base, predict)
-            return [_distances(*each) for each in zip(aspects, bins, answers, strict=True)]
-    answers = _fitted(aspects, bins, probabilities)
+    if not (answers and all(answers)):
+        answers = _fitted(aspects, bins, probabilities)
     return [_distances(*each) for each in zip(aspects, bins, answers, strict=True)]
 
 

@@ -22,6 +22,7 @@ from calibmon.stats.rows import describe_rows
 
 KEPT_ROWS = 50_000
 _KEPT_VALUES = 2**21
+_PLAIN = ("number", "boolean", "text")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ class KeptRows:
     ) -> "KeptRows | None":
         """Keep some of the `chosen` rows of a batch that has its scores."""
         assert batch.scores is not None
-        plain = [c.name for c in columns if c.kind in ("number", "boolean", "text", "other")]
+        plain = [
+            c.name
+            for c in columns
+            if c.kind in _PLAIN or batch.features[c.name].dtype == "category"
+        ]
         sliced = {
             own: cells
             for name, cells in batch.facts.items()
