@@ -14,7 +14,7 @@ AFTER_A_LOSS = (
 WAIT = "wait for the missing labels, since a correction fitted on those that are in could be biased"
 SEE_THE_INPUTS = "see in the batch's report which inputs moved, and whether they were meant to"
 NO_INPUT_EXPLAINS = (
-    "check what produces the scores, since no one input explains this; labels will show if it harms"
+    "check what produces the scores and where the rows come from, since no one input explains this"
 )
 _NEW_REFERENCE = "give a new reference with calibmon init --replace --reference FILE"
 AFTER_STRANGE_ROWS = (
