@@ -91,7 +91,7 @@ def test_records_and_strange_rows_are_those_of_numpy(random, tmp_path, device, f
     watched = Watched(random, tmp_path, device, flat)
     values = random.normal(size=(7000, WIDTH)).astype("f4")
     values[[5, 6100], 3] = 300, 400
-    values[9, :3] = 7
+    values[9] = 7
     output = watched.run(watched.rows(7000, values)[1])
     with torch.no_grad():
         hidden = watched.module[:2](torch.tensor(values))

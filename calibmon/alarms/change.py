@@ -14,12 +14,11 @@ from calibmon.alarms.variation import Series, Variation, inflation
 from calibmon.stats.arrays import Array, ratio
 
 ODD = 3.0  # standard deviations
-_FAR = 10.0  # for one batch; a run of them needs this over the root of its length
 _FAR_BEYOND_THE_ODDEST = 1.5
 _JUMP_PER_UNREST = 15
 _LONGEST_SPELL = 7  # batches
 _FROM_THE_REFERENCE = 2.0  # standard errors
-_RECOVERY_ERRORS = 4.0
+_RECOVERY_ERRORS, _LEAP_ERRORS = 4.0, 10.0
 _BACK_WITHIN = 1.0  # standard errors of the reference
 _LONGEST_WAIT = 14  # batches
 _MOST_AS_BATCHES = 30
@@ -42,7 +41,7 @@ class ChangeTest:
         self._series, self._direction = series, direction
         self._columns = np.arange(series.values.shape[1])
         cautions = np.array([astuple(spec.caution) for spec in series.specs]).T
-        self._clip, self._spending, self._least_correlation, self._least_jump = cautions
+        self._clip, self._spending, self._least_correlation, self._far, self._least_jump = cautions
         rough = np.diff(series.values, axis=0) ** 2 * (series.precision[1:] > 0) / 2
         first = _Split(series, series.values, ratio(rough.sum(0), (series.precision > 0).sum(0)))
         best = np.abs(first.gap / first.plain_error).argmax(0)
@@ -87,8 +86,10 @@ class ChangeTest:
             np.minimum.accumulate(sign * each[::-1][: len(lengths)])
             for each in (self.deviations, self._series.values - self._centre)
         )
-        oddest = self._harm(self.deviations[:-1]).max(0, initial=0).clip(max=_FAR)
-        bar = np.where(lengths == 1, np.maximum(_FAR_BEYOND_THE_ODDEST * oddest, _FAR), _FAR)
+        oddest = self._harm(self.deviations[:-1]).max(0, initial=0).clip(max=self._far)
+        bar = np.where(
+            lengths == 1, np.maximum(_FAR_BEYOND_THE_ODDEST * oddest, self._far), self._far
+        )
         is_far = (deviations > bar / np.sqrt(lengths)) & is_material[: len(lengths), None]
         is_far &= (jumps > least_jump) | (lengths > _LONGEST_SPELL)
         return self._move(self._raw, is_far * deviations * lengths) if is_far.any() else None
@@ -107,7 +108,7 @@ class ChangeTest:
         reach = _BACK_WITHIN * np.hypot(error, self.variation.error(*split.known)[signal])
         # A long incident has had many chances of a lucky day, so only a run or a leap ends it.
         is_long = np.arange(1, len(error) + 1) >= min(_LONGEST_WAIT, within // 3)
-        errors = np.where(is_long, _RECOVERY_ERRORS, _FAR)
+        errors = np.where(is_long, _RECOVERY_ERRORS, _LEAP_ERRORS)
         is_back = (abs(level) - distance > errors * error) & (distance < reach)
         return int(is_back.argmax()) + 1 if is_back.any() else None
 

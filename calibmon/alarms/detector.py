@@ -40,15 +40,18 @@ class Caution:
     clip: float  # standard deviations, beyond which one batch counts no more
     spending: float  # times the level that a test on independent rows has
     least_correlation: float  # that is assumed from one batch to the next
+    far: float  # standard deviations at which one batch alarms; a run needs this over its root
     least_jump: float  # that a few batches must make to alarm, however calm the others were
 
 
 # The shift is the commonest harm, and gets most of the budget.
-OF_THE_SHIFT = Caution(3.0, 16, 0, 0)
-WITH_LABELS = Caution(2.5, 1, 0, 0)
+OF_THE_SHIFT = Caution(3.0, 16, 0, 10, 0)
+WITH_LABELS = Caution(2.5, 1, 0, 10, 0)
 # Inputs have spells, such as a week of holidays, and drift in them is not yet harm. The jump is an
 # angle: from 1% of rows to about 80%.
-WITHOUT_LABELS = Caution(2.5, 1, 0.6, 1.0)
+WITHOUT_LABELS = Caution(2.5, 1, 0.6, 10, 1.0)
+# Ordinary days have next to no rows that are extreme in many inputs.
+OF_FOREIGN_ROWS = Caution(2.5, 1, 0, 4, 0)
 
 
 @dataclass(frozen=True)

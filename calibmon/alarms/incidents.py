@@ -11,8 +11,6 @@ from calibmon.alarms.judging import Finding, Judge
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
 
-_SHORTEST_LASTING = 3
-
 ORDINARY = (
     "This batch's calibration differs from the reference's, but no more than batches ordinarily do."
 )
@@ -67,8 +65,7 @@ def _judged(judge: Judge, current: Alarm | None) -> tuple[Judge, Alarm | None]:
         if onset.detector in judge.whole:
             forgotten |= {*judge.slices, *(at for at in judge.whole if judge.is_calm(at, kept))}
         incident = history.last_number - onset.began_at + 1
-        is_short = incident - kept < _SHORTEST_LASTING
-        if not onset.is_tested and (is_short or not judge.knows_variation):
+        if not judge.knows_variation:
             incident = 0  # Such batches may be ordinary, and are then needed to learn so.
         judge = Judge(judge.rules, judge.kind, history.forgetting(forgotten, kept, incident))
         found = judge.finding()

@@ -108,7 +108,7 @@ class Judge:
         """
         own = self.change(index).variation
         is_seen = own.observed.max() >= LEAST_SEEN
-        return own.is_evident or (bool(is_seen) and self.change(_SCORES).variation.is_evident)
+        return own.is_evident or (bool(is_seen) and self.change(_SCORES).variation.is_widespread)
 
     @property
     def knows_variation(self) -> bool:

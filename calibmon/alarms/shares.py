@@ -15,6 +15,7 @@ from calibmon.alarms.advice import (
 )
 from calibmon.alarms.clustering import correlation_of, effective_rows
 from calibmon.alarms.detector import (
+    OF_FOREIGN_ROWS,
     WITH_LABELS,
     WITHOUT_LABELS,
     SignalSpec,
@@ -23,7 +24,6 @@ from calibmon.alarms.detector import (
     share_signals,
 )
 from calibmon.alarms.performance import counts_for_performance, performance_in
-from calibmon.serving.novelty import OUTSIDE_INPUTS
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
@@ -34,7 +34,9 @@ Share = Literal["auroc", "accuracy", "recall", "precision", "alert", "flagged", 
 PERFORMANCE: tuple[Share, ...] = ("auroc", "accuracy", "recall", "precision")
 
 _LEAST_ROWS = 50
+_RARE = 0.03
 _LEAST_LABELLED_ROWS = 10
+_CAUTIONS = {"alert": WITHOUT_LABELS, "outside": OF_FOREIGN_ROWS}
 _NAMES: dict[Share, str] = {
     "auroc": "AUROC",
     "accuracy": "accuracy",
@@ -42,7 +44,7 @@ _NAMES: dict[Share, str] = {
     "precision": "precision",
     "alert": "the alert rate",
     "flagged": "the share of rows unlike the reference",
-    "outside": f"the share of rows that are out of range in {OUTSIDE_INPUTS} inputs or more",
+    "outside": "the share of rows that are extreme in many inputs at once",
 }
 
 
@@ -70,6 +72,8 @@ class ShareDetector:
         value, rows = _measured(summary, share, correlation)
         if share in PERFORMANCE and rows < _LEAST_LABELLED_ROWS:
             return None
+        if share == "outside" and value > _RARE:
+            return None  # Such rows are ordinary here, and the flag alone must do.
         return cls(share, rows, rows * value, correlation, threshold)
 
     @property
@@ -93,8 +97,7 @@ class ShareDetector:
     def signal_specs(self) -> tuple[SignalSpec, ...]:
         name, precision = _NAMES[self.share], 4 * self.rows
         if self.share != "flagged":
-            # Rows far outside the range are so rare on ordinary days that a few batches suffice.
-            caution = WITHOUT_LABELS if self.share == "alert" else WITH_LABELS
+            caution = _CAUTIONS.get(self.share, WITH_LABELS)
             return (SignalSpec(name, precision, caution, pools=self.share != "auroc"),)
         # A week's number just past the range gets a whole day flagged, so only the second signal,
         # which leaves such rows out, may jump. Neither pools: without times the flag is set on rows

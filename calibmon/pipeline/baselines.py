@@ -24,7 +24,7 @@ from calibmon.reports.wording import BatchReport
 from calibmon.scoring.model_pass import numeric_names
 from calibmon.scoring.records import Records, read_tables, with_column, write_tables
 from calibmon.scoring.scorer import Scorer
-from calibmon.serving.novelty import FLAG_LEVEL, Profile
+from calibmon.serving.novelty import SUSPECT_LEVEL, Profile
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
 from calibmon.stats.accuracy import AccuracyModel
@@ -122,7 +122,7 @@ def _fit_profile(rows: ScoredRows, numeric: list[Any], seed: int) -> Profile | N
     if (fitted := fitted or fit_profile(views.view, logits, numeric, clusters, seed)) is None:
         return None
     profile, p_values = fitted
-    reach = profile.marginals.reach(views.view.numbers) * (p_values <= FLAG_LEVEL)
+    reach = profile.marginals.reach(views.view.numbers) * (p_values <= SUSPECT_LEVEL)
     by_row = pd.DataFrame({"novelty": p_values, "reach": reach}, index=facts["row"])
     draft = records.path.with_suffix(".draft")
 

@@ -10,7 +10,7 @@ from calibmon.inputs.batches import Chunk
 from calibmon.novelty.explaining import explain
 from calibmon.scoring.network import halving
 from calibmon.scoring.output_spec import OutputSpec
-from calibmon.serving.novelty import FLAG_LEVEL, Profile
+from calibmon.serving.novelty import FLAG_LEVEL, SUSPECT_LEVEL, Profile
 from calibmon.serving.views import View
 from calibmon.stats.arrays import Array, on_host, to_tensor
 from calibmon.stats.summary import HIGH_CONFIDENCE
@@ -67,10 +67,10 @@ class OodRows:
         return p_values
 
     def reach(self, view: View, p_values: Array) -> Array:
-        """Return `Marginals.reach` of the flagged rows, and 0 for the others."""
-        reach, flagged = np.zeros(len(p_values), np.int8), np.flatnonzero(p_values <= FLAG_LEVEL)
-        numbers = self._moved(view.numbers[flagged])
-        reach[flagged] = on_host(self._on_device.marginals.reach(numbers))
+        """Return `Marginals.reach` of the suspect rows, and 0 for the others."""
+        reach, suspect = np.zeros(len(p_values), np.int8), np.flatnonzero(p_values <= SUSPECT_LEVEL)
+        numbers = self._moved(view.numbers[suspect])
+        reach[suspect] = on_host(self._on_device.marginals.reach(numbers))
         return reach
 
     def table(self) -> pd.DataFrame | None:

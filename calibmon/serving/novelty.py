@@ -34,9 +34,11 @@ WEIGHTS = {
     "hidden distance": 0.4,
     "confidence": 0.15,
 }
-OUTSIDE_INPUTS = 3
+# Where some unfamiliar rows are flagged, more lie just short of the flag: below this p-value.
+SUSPECT_LEVEL = 0.15
 WITHIN, JUST_OUTSIDE, FAR_OUTSIDE = range(3)
-_CLEARLY_SPREADS, _JUST_SPREADS = 0.25, 2.0  # standard deviations beyond the range
+_EXTREME_SPREADS = 3.0  # standard deviations from the mean
+_JUST_SPREADS = 2.0  # and beyond the range
 _FARTHEST = 1e6
 _BLOCK_ROWS = 256  # their distances to the bank fit in a CPU's cache
 _DEVICE_BLOCK_ROWS = 2**14
@@ -117,11 +119,12 @@ class Marginals:
     def reach(self, numbers: Array) -> Array:
         """Tell whether each row is `WITHIN`, `JUST_OUTSIDE` or `FAR_OUTSIDE` the reference's range.
 
-        The rows of an odd day are often just outside, but hardly ever out of range in several
-        inputs at once, which is far outside. A row that is very far out in one counts as within.
+        The rows of an odd day are often just outside, but hardly ever extreme in many inputs at
+        once, which is far outside. A row that is very far out in a few counts as within.
         """
-        beyond = self.beyond_range(numbers)
-        is_far = (beyond > _CLEARLY_SPREADS).sum(1) >= OUTSIDE_INPUTS
+        beyond, inputs = self.beyond_range(numbers), numbers.shape[1]
+        extreme = (beyond > 0) | (abs(self.standardised(numbers)) > _EXTREME_SPREADS)
+        is_far = extreme.sum(1) >= max(min(round(2 * inputs / 3), 5), inputs // 4, 3)
         is_just = ~is_far & (beyond > 0).any(1) & (beyond <= _JUST_SPREADS).all(1)
         return is_just * JUST_OUTSIDE + is_far * FAR_OUTSIDE
 

@@ -10,7 +10,7 @@ from scipy.optimize import isotonic_regression
 from scipy.special import expit
 
 from calibmon.errors import Undefined
-from calibmon.serving.novelty import FLAG_LEVEL
+from calibmon.serving.novelty import FLAG_LEVEL, SUSPECT_LEVEL
 from calibmon.stats.arrays import Array, to_array, to_tensor
 from calibmon.stats.calibration_test import bend_beyond, calibration_p_value
 from calibmon.stats.cells import Cells
@@ -27,8 +27,6 @@ _MOST_FLAGGED = 0.5
 # Scores mean little on unfamiliar rows, so the estimate discounts those rows: not at all below 2%
 # flagged, which an ordinary shift can reach, and fully from 4%.
 _DOUBT_RANGE = (2 * FLAG_LEVEL, 4 * FLAG_LEVEL)
-# Where some unfamiliar rows are flagged, more lie just short of the flag: below this p-value.
-_SUSPECT_LEVEL = 0.15
 _EVIDENCE = 0.05
 
 
@@ -85,7 +83,7 @@ def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimat
     flagged, suspect = totals.mean("flagged"), totals.mean("suspect")
     if flagged > _MOST_FLAGGED:
         raise Undefined("most rows are unlike the reference, so their scores say nothing")
-    ood_share = max((suspect - _SUSPECT_LEVEL) / (1 - _SUSPECT_LEVEL), flagged - FLAG_LEVEL)
+    ood_share = max((suspect - SUSPECT_LEVEL) / (1 - SUSPECT_LEVEL), flagged - FLAG_LEVEL)
     # The flagged rows take the doubt first, and the other suspect rows what is left.
     doubt = ood_share * float(np.interp(flagged, _DOUBT_RANGE, (0, 1)))
     on_flagged = min(doubt / flagged, 1) if flagged else 0
@@ -114,7 +112,7 @@ def _totals(model: AccuracyModel, predictions: Predictions) -> Totals:
             right = np.where(predicted == block.score_spec.positive, right, 1 - right)
         novelty = np.ones(len(block)) if block.novelty is None else block.novelty
         values = {"right": right, "variance": right * (1 - right)}
-        for name, level in (("flagged", FLAG_LEVEL), ("suspect", _SUSPECT_LEVEL)):
+        for name, level in (("flagged", FLAG_LEVEL), ("suspect", SUSPECT_LEVEL)):
             values[name] = within = novelty <= level
             values[f"{name}_right"] = within * right
             values[f"{name}_chance"] = within * np.array(model.class_shares)[predicted]

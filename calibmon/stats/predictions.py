@@ -56,7 +56,7 @@ class Predictions:
     clusters: Array | None = None  # a 64-bit key per row, the same in every batch
     slices: Mapping[str, pd.Categorical] = field(default_factory=dict)
     novelty: Array | None = None  # p-values; NaN where a row has none
-    reach: Array | None = None  # how far flagged rows lie outside the reference's range
+    reach: Array | None = None  # how far suspect rows lie outside the reference's range
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -127,13 +127,15 @@ def _summarise_novelty(block: Predictions, rows: Rows) -> NoveltySummary:
     assert block.novelty is not None
     weights, p_values = block.device_weights(), block.on_device(block.novelty)
     flagged = p_values <= FLAG_LEVEL
-    reach = WITHIN if block.reach is None else block.on_device(block.reach)
+    reach = (
+        torch.full_like(p_values, WITHIN) if block.reach is None else block.on_device(block.reach)
+    )
     values = {
         "flagged": flagged,
         "flagged_confidence": flagged * rows.confidence,
         "flagged_confident": flagged & (rows.confidence > HIGH_CONFIDENCE),
         "just_outside": flagged & (reach == JUST_OUTSIDE),
-        "outside": flagged & (reach == FAR_OUTSIDE),
+        "outside": reach == FAR_OUTSIDE,
     }
     height, width = NOVELTY_GRID
     level = (-6 * p_values.log10() + 1e-9).long().clamp_(max=height - 1)
