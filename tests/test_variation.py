@@ -138,7 +138,7 @@ def test_the_estimated_accuracy_widens_by_its_errors_and_is_withheld_when_they_a
     assert wide.metrics["estimated_accuracy_miss"] == approx(truth.mean().std(), rel=0.2)
     assert width(wide) > 2 * width(narrow) and "Checked on 30 labelled" in str(wide)
     for day in range(2, 6):
-        timed.watch(scored(1000, 10 + day, f"2026-02-0{day}", slope=-0.2))
+        timed.watch(scored(1000, 10 + day, f"2026-02-0{day}", slope=-1 if day % 2 else 1))
     (last,) = timed.watch(scored(1000, 3, "2026-02-07").drop(columns="y"))
     assert "has lately missed by" in last.undefined["estimated_accuracy"]
 

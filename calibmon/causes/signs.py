@@ -14,9 +14,9 @@ import numpy as np
 from calibmon.alarms.inputs import SIGNS, Sign
 from calibmon.causes.aspects import Aspect
 from calibmon.causes.summary import Coding, InputSummary, inner_bins
-from calibmon.serving.novelty import OUTSIDE_INPUTS
 from calibmon.stats.arrays import Array, ratio
 
+_SEVERAL_COLUMNS = 3
 _LEAST_SHARE = 0.1  # of the rows that a partial fault must reach
 _LEAST_ODDS_RATIO = 5
 _LEAST_FACTOR = 2.5
@@ -104,7 +104,7 @@ class Signs:
         is_partial[:, SIGNS.index("stuck")] = ~self.is_constant
         is_partial[:, SIGNS.index("unseen")] = self.unseen.now < 0.9
         is_partial[:, SIGNS.index("unrelated")] = True
-        return is_strange * are_all_strange | is_partial * (has_new.sum() >= OUTSIDE_INPUTS)
+        return is_strange * are_all_strange | is_partial * (has_new.sum() >= _SEVERAL_COLUMNS)
 
     @cached_property
     def empty(self) -> Shares:

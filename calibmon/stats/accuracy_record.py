@@ -14,7 +14,7 @@ CHECKED_BATCHES = 20
 _LEAST_CHECKS = 3
 _HALF_LIFE = 6  # batches; a model's faults change, so the latest errors say most
 _REFERENCE_WEIGHT = 4  # of all its periods together, in new batches
-_WIDEST_MARGIN = 0.3
+_WIDEST = 0.6
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class AccuracyRecord:
             return {}
         return {
             "estimated_accuracy_checks": Estimate(checks),
-            "estimated_accuracy_miss": Estimate(self._typical_error()[0]),
+            "estimated_accuracy_miss": Estimate(self._errors()[1]),
         }
 
     def widened(self, found: Estimate, reference_accuracy: float, moved: float) -> Estimate:
@@ -56,26 +56,26 @@ class AccuracyRecord:
         """
         assert found.low is not None and found.high is not None
         below, above = found.value - found.low, found.high - found.value
-        margin = min(below, above)
+        margin = sampling = min(below, above)
         if len(self.periods) + len(self.batches) >= _LEAST_CHECKS:
-            error, checks = self._typical_error()
-            if (past := critical_value(round(checks) + 1) * error) > _WIDEST_MARGIN:
-                raise Undefined(
-                    f"the estimate has lately missed by {error:.0%} of rows, too much to help"
-                )
-            below, above = (each - margin + max(past, margin) for each in (below, above))
-            margin = max(past, margin)
+            bias, miss, checks = self._errors()
+            spread = math.sqrt(max(miss**2 - bias**2, 0) * (checks + 1) / (checks - 1))
+            reach = critical_value(round(checks) + 1) * spread
+            margin, over = max(reach + bias, sampling), max(reach - bias, sampling)
+            if margin + over > _WIDEST:
+                raise Undefined(f"the estimate has lately missed by {miss:.0%} of rows, too much")
+            below, above = below + margin - sampling, above + over - sampling
         # A broken input can make a model surer and no better, so no rise is vouched for. Nor is
         # it known that the rows which moved are still calibrated: they may all have turned wrong.
         unrisen = min(found.value, reference_accuracy)
         low = min(found.value - below, unrisen - max(margin, moved))
         return Estimate(found.value, found.error, max(low, 0.0), min(found.value + above, 1.0))
 
-    def _typical_error(self) -> tuple[float, float]:
-        """Return the weighted root mean square of the errors, and their effective number."""
+    def _errors(self) -> tuple[float, float, float]:
+        """Return the errors' weighted mean and root mean square, and their effective number."""
         ages = np.arange(len(self.batches) + 1) / _HALF_LIFE
         each = min(_REFERENCE_WEIGHT / max(len(self.periods), 1), 1) * 0.5 ** ages[-1]
         weights = np.concatenate([0.5 ** ages[:-1], np.full(len(self.periods), each)])
         errors = np.array([*self.batches, *self.periods])
-        typical = math.sqrt(np.average(errors**2, weights=weights))
-        return typical, float(weights.sum() ** 2 / (weights @ weights))
+        bias, square = np.average([errors, errors**2], axis=1, weights=weights)
+        return float(bias), math.sqrt(square), float(weights.sum() ** 2 / (weights @ weights))
