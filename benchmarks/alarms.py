@@ -62,6 +62,7 @@ def delays(world: World, seed: int) -> tuple[int, int, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=100)
+    parser.add_argument("--years", type=int, default=100, help="of each unchanged model")
     parser.add_argument("--processes", type=int)
     given = parser.parse_args()
     streams = given.streams
@@ -88,8 +89,8 @@ def main() -> None:
             )
         print_header("unchanged model", "rows a batch", "streams of 365 batches that ever alarm")
         for name, world, rows in QUIET:
-            alarmed = sum(pool.map(partial(ever_alarms, world, rows), range(streams)))
-            print_row(name, f"{rows:,}", f"{alarmed} of {streams}")
+            alarmed = sum(pool.map(partial(ever_alarms, world, rows), range(given.years)))
+            print_row(name, f"{rows:,}", f"{alarmed} of {given.years}")
 
 
 if __name__ == "__main__":

@@ -62,6 +62,14 @@ def test_a_change_alarms_soon_names_its_start_and_clears(world, kind, words):
     assert sum(starts) >= 7
 
 
+def test_a_broken_batch_does_not_hide_the_next():
+    for seed in range(3):
+        stream = Stream(World(), seed)
+        for quiet in (12, 5, 5):
+            assert not stream.run(World(), 1000, quiet).alarms
+            assert "ood" in kinds(stream.add(World(ood=0.3, mean=0), 1000))
+
+
 def test_evidence_adds_up_across_small_batches():
     stream = Stream(World(), 0)
     assert not stream.add(World(intercept=0.5), 100).alarms

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
+from scipy.special import expit, logit
 
 from benchmarks.streams import Stream, World
 from calibmon.alarms.change import ChangeTest
@@ -105,6 +106,26 @@ def test_with_times_an_odd_day_is_marked_a_broken_one_alarms_and_so_does_a_shift
         "calibration",
         "2026-03-16",
     ) and alarm.opened_by > alarm.since
+
+
+def test_on_days_that_vary_foreign_rows_alarm_at_once_and_a_storm_does_not(saved):
+    random = np.random.default_rng(0)
+    inputs = list("abcdef")
+
+    def with_inputs(rows):
+        day = pd.factorize(rows["day"])[0]
+        weather = random.normal(0, 0.5, (day.max() + 1, 7))[day]
+        rows[inputs] = weather[:, 1:] + random.normal(size=(len(rows), 6))
+        return rows.assign(p=expit(logit(rows["p"]) + weather[:, 0])).reset_index(drop=True)
+
+    reference = with_inputs(days("2026-01-01", 60, 1)).drop(columns="y")
+    monitor = saved(reference=reference, features=inputs, time="day", target=None)
+    storm, foreign = (with_inputs(scored(300, day, f"2026-03-0{day}")) for day in (2, 3))
+    storm.loc[:90, "a"] += 5
+    foreign.loc[:90, inputs] += 5
+    (odd,) = monitor.watch(storm)
+    assert odd.metrics["ood_share"] > 0.2 and not odd.alarms
+    assert "ood" in [alarm.kind for alarm in monitor.watch(foreign)[0].alarms]
 
 
 def test_weeks_are_held_against_the_references_weeks(saved):

@@ -17,9 +17,11 @@ from calibmon.monitor.row_index import REFERENCE, digest_entry, row_entries, wit
 from calibmon.monitor.timeline import Timeline
 from calibmon.scoring.row_keys import RowKeys
 from calibmon.scoring.row_times import RowTimes
+from calibmon.settings import parse_settings
 from calibmon.state.batch import Batch, BatchDetails, FileRef
 from calibmon.state.events import Catalogue, Event, Page, PageOfBatches
 from calibmon.stats.arrays import Array
+from calibmon.stats.options import Options
 from calibmon.store import formats, migrations
 from calibmon.store.failures import unless_gone
 from calibmon.store.ledger import Ledger
@@ -75,6 +77,10 @@ def catalogue_of(ledger: Ledger, head: Event, new: NewFiles) -> Catalogue:
 def _batch(entry: Any, new: NewFiles) -> tuple[Batch, list[Array]]:
     """Return a batch, and the index entries of its rows."""
     details = formats.from_stored(migrations.details_from_1(entry), BatchDetails)
+    # Format 1 measured nothing at a threshold, so later labels take the monitor's.
+    stored = Options.of(parse_settings(new.stored.baseline(entry["baseline"]).settings))
+    options = replace(details.options, threshold=stored.threshold, costs=stored.costs)
+    details = replace(details, options=options)
     file = new.add(new.shared(f"details-{entry['position']}.json"), details)
     fields = {"batches": [migrations.batch_from_1(entry, vars(file))]}
     (batch,) = formats.from_stored(fields, PageOfBatches).batches

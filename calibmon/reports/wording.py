@@ -164,7 +164,7 @@ def _numbers(
         ]
         if "net_benefit" in metrics:
             lines.append(
-                "At the threshold: "
+                f"At a threshold of {metrics['threshold']:g}: "
                 + "; ".join(
                     f"{n} {figure(n, '.1%')}{then(n, '.1%')}" for n in ("precision", "recall")
                 )

@@ -158,6 +158,7 @@ class Metrics:
             self.estimates["mean_predicted"] = rows.totals.share("predicted")
             self.estimates["mean_score"] = totals.share("predicted")
         if self._has_threshold:
+            self.estimates["threshold"] = Estimate(self._options.alert_threshold)
             self.estimates["alert_rate"] = totals.proportion("alert")
         else:
             self.undefined["alert_rate"] = at_threshold.NO_THRESHOLD
