@@ -125,7 +125,8 @@ def test_on_days_that_vary_foreign_rows_alarm_at_once_and_a_storm_does_not(saved
     foreign.loc[:90, inputs] += 5
     (odd,) = monitor.watch(storm)
     assert odd.metrics["ood_share"] > 0.2 and not odd.alarms
-    assert "ood" in [alarm.kind for alarm in monitor.watch(foreign)[0].alarms]
+    (alarm,) = monitor.watch(foreign)[0].alarms
+    assert alarm.kind == "ood"
 
 
 def test_weeks_are_held_against_the_references_weeks(saved):

@@ -10,6 +10,7 @@ from calibmon.stats.arrays import Array
 _BUCKETS_PER_SIZE = 3
 _LARGEST_BUCKET = 128
 RECENT_BATCHES = 128
+_PASSING = 3  # batches
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,11 @@ class History:
             return replace(bucket, sums=sums)
 
         def unseen(seen: Seen) -> Seen:
-            signals = [[] if at in detectors else own for at, own in enumerate(seen.signals)]
+            # A passing fault moves the scores too, and must not make calm batches seem to vary.
+            dropped = detectors | (
+                {len(seen.signals) - 1} if incident - kept <= _PASSING else set()
+            )
+            signals = [[] if at in dropped else own for at, own in enumerate(seen.signals)]
             return replace(seen, signals=signals)
 
         end = max(int(np.searchsorted(self.sizes(), kept, "right")), 1)

@@ -102,7 +102,7 @@ class Signs:
         has_new = self.unseen.has_jumped(_LEAST_SHARE) & ~self._is_calendar
         is_partial = np.zeros_like(shown)
         is_partial[:, SIGNS.index("stuck")] = ~self.is_constant
-        is_partial[:, SIGNS.index("unseen")] = self.unseen.now < 0.9
+        is_partial[:, np.isin(SIGNS, ("unseen", "unit"))] = self.unseen.now[:, None] < 0.9
         is_partial[:, SIGNS.index("unrelated")] = True
         return is_strange * are_all_strange | is_partial * (has_new.sum() >= _SEVERAL_COLUMNS)
 
