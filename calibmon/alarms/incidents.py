@@ -65,7 +65,7 @@ def _judged(judge: Judge, current: Alarm | None) -> tuple[Judge, Alarm | None]:
         if onset.detector in judge.whole:
             forgotten |= {*judge.slices, *(at for at in judge.whole if judge.is_calm(at, kept))}
         incident = history.last_number - onset.began_at + 1
-        if not judge.knows_variation:
+        if not onset.is_tested and judge.may_be_ordinary(onset.detector, incident - kept):
             incident = 0  # Such batches may be ordinary, and are then needed to learn so.
         judge = Judge(judge.rules, judge.kind, history.forgetting(forgotten, kept, incident))
         found = judge.finding()

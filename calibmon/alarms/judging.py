@@ -11,7 +11,7 @@ from calibmon.alarms.change import ODD, ChangeTest, Move
 from calibmon.alarms.detector import Kind, SignalSpec, WindowTests
 from calibmon.alarms.history import History
 from calibmon.alarms.rules import AlarmRules
-from calibmon.alarms.variation import LEAST_SEEN, Series
+from calibmon.alarms.variation import LEAST_BATCHES, LEAST_SEEN, Series
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import WHOLE
 
@@ -113,6 +113,12 @@ class Judge:
     @property
     def knows_variation(self) -> bool:
         return self.change(_SCORES).variation.is_known
+
+    def may_be_ordinary(self, index: int, batches: int) -> bool:
+        """Tell whether so many batches that alarmed as independent rows may be no fault."""
+        own, scores = self.change(index).variation, self.change(_SCORES).variation
+        is_early = scores.observed.max() - batches < LEAST_BATCHES
+        return bool(is_early or own.is_widespread or scores.is_widespread)
 
     def is_calm(self, index: int, batches: int) -> bool:
         """Tell whether enough of the last batches' rows show no material change."""
