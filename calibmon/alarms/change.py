@@ -63,9 +63,8 @@ class ChangeTest:
         """Return each run's gap in standard errors, and a p-value that allows for the search."""
         split, variation = self._clipped, self.variation
         error = variation.error(split.weight, split.batches)
-        if variation.is_evident:
-            spell = inflation(self._least_correlation, split.batches)
-            error = np.maximum(error, np.sqrt(ratio(1 + spell, split.weight, np.inf)))
+        spell = inflation(self._least_correlation, split.batches)
+        error = np.maximum(error, np.sqrt(ratio(1 + spell, split.weight, np.inf)))
         errors = self._harm(split.gap / np.hypot(error, variation.error(*split.earlier)))
         moved = (split.after - split.reference) / np.hypot(error, variation.error(*split.known))
         errors *= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
