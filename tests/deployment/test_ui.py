@@ -50,8 +50,9 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
 
         page.goto(links["Latest report"])
         frame = page.frame_locator("iframe").first
-        expect(frame.locator(".alarm").first).to_contain_text("Calibration has become worse")
-        expect(frame.get_by_role("cell", name=MARKUP)).to_be_visible()
+        expect(frame.locator(".alarm").first).to_contain_text("`region`")
+        expect(frame.get_by_text("calibration has become worse")).to_be_visible()
+        expect(frame.get_by_role("cell", name=MARKUP).first).to_be_visible()
         assert (
             frame.locator("img")
             .evaluate_all("all => all.map(each => each.naturalWidth > 0)")
