@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, LoggedModelInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
-from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
+from mlflow.protos.databricks_pb2 import BAD_REQUEST, RESOURCE_DOES_NOT_EXIST, ErrorCode
 from mlflow.utils.file_utils import local_file_uri_to_path
 from mlflow.utils.uri import is_local_uri
 
@@ -130,7 +130,14 @@ class Run:
                 DatasetInput(Dataset(links.data_name, links.data_digest[:32], "local", source))
             ]
         models = [LoggedModelInput(links.model_id)] if links.model_id else []
-        self.client.log_inputs(self.id, datasets, models)
+        try:
+            self.client.log_inputs(self.id, datasets, models)
+        except MlflowException as error:
+            # MLflow looks for a data set and then inserts it, and so refuses the slower of two
+            # processes that log the same file. The second try finds it.
+            if error.error_code != ErrorCode.Name(BAD_REQUEST):
+                raise
+            self.client.log_inputs(self.id, datasets, models)
 
     def log_facts(self, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
         self.client.log_batch(
