@@ -55,12 +55,6 @@ class ChangeTest:
 
         `level` is the chance of a false alarm that may be taken at each batch.
         """
-        errors, chances = self.lasting_tests()
-        fires = (chances < level) & is_material[:, None]
-        return self._move(self._clipped, errors * fires) if fires.any() else None
-
-    def lasting_tests(self) -> tuple[Array, Array]:
-        """Return each run's gap in standard errors, and a p-value that allows for the search."""
         split, variation = self._clipped, self.variation
         error = variation.error(split.weight, split.batches)
         spell = inflation(self._least_correlation, split.batches)
@@ -70,7 +64,8 @@ class ChangeTest:
         errors *= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
         searched = np.maximum(split.batches / _FULL_SPENDING_BATCHES, 1) ** 2 * len(self._columns)
         tails = stdtr(variation.observed + _PRIOR_FREEDOM, -errors) * (1 if self._direction else 2)
-        return errors, tails * searched / self._spending
+        fires = (tails * searched / self._spending < level) & is_material[:, None]
+        return self._move(split, errors * fires) if fires.any() else None
 
     def far(self, is_material: Array, unrest: float) -> Move | None:
         """Find the longest short run in which every batch is far beyond anything ordinary.

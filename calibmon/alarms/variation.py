@@ -67,17 +67,17 @@ class Variation:
         squared = (series.values[before] - series.values) ** 2
         noise, reach = sampling[before] + sampling, 1 / series.lengths[before] + 1 / series.lengths
 
-        def estimates(variance: Array, clip: float) -> tuple[Array, Array]:
+        def estimates(variance: Array) -> tuple[Array, Array]:
             """Return each lag's weighted sum of variance estimates, and their weight."""
             expected = noise + reach * variance
             weights = is_pair * reach / expected**2
-            seen = np.minimum(squared, clip**2 * expected) / _CLIPPED_VARIANCE
+            seen = np.minimum(squared, _CLIP**2 * expected) / _CLIPPED_VARIANCE
             return (weights * (seen - noise)).sum(1), (weights * reach).sum(1)
 
         pairs = is_pair.sum((0, 1))
         variance = ratio((is_pair * squared / reach).sum((0, 1)), pairs)
         for _ in range(_ROUNDS):
-            sums, weights = estimates(variance, _CLIP)
+            sums, weights = estimates(variance)
             variance = np.maximum(ratio(sums.sum(0), weights.sum(0)), 0)
         # Neighbours that are alike differ by less than the whole variance.
         pooled, adjacent, lags = variance, ratio(sums[0], weights[0]), np.arange(1, _LAGS + 1)

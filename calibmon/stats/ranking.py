@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit, ndtr
@@ -121,7 +120,7 @@ def binary_average_precision(cells: Cells, ranked: Ranked) -> Estimate:
     if not cells.by_outcome.any(0).all():
         raise Undefined(ONE_OUTCOME)
     negatives, positives = cells.by_outcome.T
-    tied = 1.0
+    tied: Array | float = 1.0
     if cells.exact_rows() is None:
         tied = tied_within(cells.by_outcome, cells.sum_x, cells.sum_xx, cells.typical_weight)
     area = min(float(average_precision(ranked.negatives, ranked.positives, tied)), 1.0)
@@ -129,7 +128,7 @@ def binary_average_precision(cells: Cells, ranked: Ranked) -> Estimate:
     return area_estimate(area, float(np.linalg.norm(cells.unit_totals(influence))), cells.critical)
 
 
-def tied_within(by_outcome: Array, sum_x: Array, sum_xx: Array, row_weight: float) -> Any:
+def tied_within(by_outcome: Array, sum_x: Array, sum_xx: Array, row_weight: float) -> Array:
     """Estimate the share of a cell that is alerted with one of its rows: all, if they tie."""
     weight = by_outcome.sum(1)
     mean = sum_x.sum(1) / weight
