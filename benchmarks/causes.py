@@ -161,10 +161,8 @@ def advice_in(state: AlarmState) -> str:
     """Name the first alarm's advice, which is the one that a reader meets."""
     if not state.alarms:
         return "no alarm"
-    step = advice.advised(state.alarms)[0].next
-    kinds = {"mend": "mend", "calibmon recalibrate": "recalibrate", "retrain": "retrain"}
-    kinds[advice.AFTER_STRANGE_ROWS] = "strange rows"
-    return next((kind for start, kind in kinds.items() if step.startswith(start)), "other")
+    action = advice.advised(state.alarms)[0].remedy.action
+    return {"trace": "strange rows", "weigh_retraining": "retrain"}.get(action, action)
 
 
 def print_advice(cases: list[Case], folder: Path) -> None:

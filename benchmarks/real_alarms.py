@@ -23,6 +23,7 @@ from benchmarks.tables import print_header, print_row
 from calibmon.alarms.blaming import Arrival, after_batch
 from calibmon.alarms.incidents import AlarmState
 from calibmon.causes.changes import compare_inputs
+from calibmon.causes.summary import summarise_inputs
 from calibmon.clock import DAY
 from calibmon.inputs.batches import Chunk
 from calibmon.inputs.sources import Source
@@ -66,24 +67,27 @@ class Monitored:
         self._against, _ = build_baseline(rows, Asking(stream), None, self._settings)
         self.rules = self._against.baseline.rules
 
-    def evidence(self, days: pd.DataFrame) -> list[Arrival]:
-        """Return each day's, in the order of the dates."""
+    def evidence(self, days: pd.DataFrame, inputs: list[Arrival] | None = None) -> list[Arrival]:
+        """Return each day's, in the order of the dates. Their `inputs` may be known already."""
         records = self._score(days, "days", against=self._against).stored.records
         rows = records.predictions_in(pa.concat_tables(read_tables(records.path)))
         span = DAY if self._settings.time else None
         return [
             replace(
-                inputs, evidence=self.rules.evidence(Summaries.of(rows.take(own), Options()), span)
+                day, evidence=self.rules.evidence(Summaries.of(rows.take(own), Options()), span)
             )
-            for inputs, (_, own) in zip(
-                self.inputs(days), sorted(days.groupby("date").indices.items()), strict=True
+            for day, (_, own) in zip(
+                inputs or self.inputs(days),
+                sorted(days.groupby("date").indices.items()),
+                strict=True,
             )
         ]
 
     def inputs(self, days: pd.DataFrame) -> list[Arrival]:
         """Return the same for the `input` alarm alone."""
         profile = self._against.inputs
-        summaries = (profile.summarise(rows) for _, rows in days.groupby("date"))
+        numbers = pd.factorize(days["date"], sort=True)[0]
+        summaries = summarise_inputs(profile.aspects, profile.coding, days, numbers)
         return [Arrival("", {}, compare_inputs(profile, own).evidence) for own in summaries]
 
     def _score(self, frame: pd.DataFrame, name: str, **how):
@@ -170,15 +174,19 @@ def trial(folder: Path, name: str, block: int, has_time: bool, seed: int) -> Tri
         return rows[rows["day"].between(first, first + count - 1)]
 
     foreign = with_foreign_rows(between(CHANGES_AFTER[0], 1), days, 0.3, random)
-    return Trial(
-        monitored.rules,
-        monitored.evidence(between(0, WATCHED_DAYS)),
-        {
-            first: monitored.evidence(shifted(between(first, LONGEST_DELAY), change, random))
-            for first in CHANGES_AFTER
-        },
-        monitored.evidence(foreign)[0],
+    quiet = monitored.evidence(between(0, WATCHED_DAYS))
+    # The last shifted days lie beyond the quiet ones.
+    inputs = quiet + monitored.inputs(
+        between(WATCHED_DAYS, max(CHANGES_AFTER) + LONGEST_DELAY - WATCHED_DAYS)
     )
+    changed = {
+        first: monitored.evidence(
+            shifted(between(first, LONGEST_DELAY), change, random),
+            inputs[first : first + LONGEST_DELAY],
+        )
+        for first in CHANGES_AFTER
+    }
+    return Trial(monitored.rules, quiet, changed, monitored.evidence(foreign)[0])
 
 
 def judged(found: Trial, has_time: bool) -> dict[str, float]:

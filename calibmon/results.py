@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -53,8 +54,18 @@ class BatchResult(Result):
     new: bool = True  # False if every row had been watched before
     known_rows: int = 0  # those of the delivery that had
     remarks: tuple[str, ...] = ()  # short of an alarm, such as that the batch is odd
-    inputs: tuple[InputChange, ...] = ()  # most harmful first
     is_outdated: bool = field(default=False, repr=False)  # its reference has since been replaced
+    read_inputs: Callable[[], tuple[InputChange, ...]] = field(
+        default=tuple, repr=False, compare=False
+    )
+
+    @cached_property
+    def inputs(self) -> tuple[InputChange, ...]:
+        """Return the inputs' changes, most harmful first. They are fetched when first asked for."""
+        return self.read_inputs()
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"inputs": _plain(self.inputs)}
 
     @classmethod
     def of(

@@ -187,12 +187,29 @@ def test_seasons_are_learned_from_the_references_periods():
 
 
 def test_a_value_that_came_and_went_must_last_longer_the_next_time(profile):
-    stuck = [seed in (7, 10, 12, 13, 14, 15) for seed in range(17)]
-    batches = (bookings(1000, seed) for seed in range(1, 18))
+    stuck = [seed in (7, 10) or seed > 11 for seed in range(20)]
+    batches = (bookings(1000, seed) for seed in range(1, 21))
     found = broken(
-        profile, (b.assign(lead=3.5) if on else b for b, on in zip(batches, stuck, strict=True))
+        profile,
+        (
+            b.assign(lead=b["lead"][0] if at < 12 else 3.5) if on else b
+            for at, (b, on) in enumerate(zip(batches, stuck, strict=True))
+        ),
     )
-    assert [at for at, columns in enumerate(found) if columns] == [7, 15]
+    # Two batches of about eighteen were stuck, and seven in a row are rarer than the level allows.
+    assert (2 / 19) ** 7 < LEVEL < (2 / 18) ** 6
+    assert [at for at, columns in enumerate(found) if columns] == [7, 18, 19]
+
+
+def test_a_number_that_fills_whole_days_of_an_undated_reference_may_do_so_again():
+    def day(number, is_still):
+        rows = bookings(60, seed=number)
+        return rows.assign(lead=77.5) if is_still else rows
+
+    profile = profile_of(pd.concat([day(n, n % 5 == 0) for n in range(60)], ignore_index=True))
+    assert not any(broken(profile, [day(n, n in (70, 71, 72)) for n in range(60, 80)]))
+    found = broken(profile, [day(n, n >= 70) for n in range(60, 80)])
+    assert found[-1] == {"lead": "stuck"}
 
 
 def test_a_calendar_column_is_known_by_its_name():

@@ -1,8 +1,10 @@
-"""An open alarm."""
+"""An open alarm, and a remark that falls short of one."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from calibmon.alarms.detector import Kind
+from calibmon.alarms.remedies import Remedy
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,17 @@ class Acknowledgement:
     def covers(self, alarm: "Alarm") -> bool:
         """Tell that the alarm has not grown by half and by its least size."""
         return alarm.severity <= max(1.5 * self.severity, self.severity + 1)
+
+
+@dataclass(frozen=True)
+class Remark:
+    topic: Literal["ordinary", "odd", "unknown_variation", "broken_input"]
+    text: str
+
+    @property
+    def may_pass(self) -> bool:
+        """Tell that what the batch shows may be gone with the next one."""
+        return self.topic in ("ordinary", "odd")
 
 
 @dataclass(frozen=True)
@@ -34,13 +47,17 @@ class Onset:
 class Alarm:
     kind: Kind
     finding: str
-    next: str
+    remedy: Remedy
     since: str  # the batch with which the change probably began
     opened_by: str  # and the one that raised the alarm
     severity: float  # the effect over the least that alarms
     onset: Onset
     columns: tuple[str, ...] = ()  # the inputs that probably caused it, likeliest first
     acknowledgement: Acknowledgement | None = None
+
+    @property
+    def next(self) -> str:
+        return self.remedy.text
 
     @property
     def message(self) -> str:

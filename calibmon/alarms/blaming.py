@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from calibmon.alarms.advice import NO_INPUT_EXPLAINS, RECALIBRATE, SEE_THE_INPUTS, WAIT
-from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.alarm import Alarm, Remark
 from calibmon.alarms.detector import Kind
 from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.incidents import AlarmState, Step, after
 from calibmon.alarms.inputs import InputEvidence, InputHistory
 from calibmon.alarms.judging import level_of_input
+from calibmon.alarms.remedies import NO_INPUT_EXPLAINS, SEE_THE_INPUTS, WAIT
 from calibmon.alarms.rules import AlarmRules
 
 LABELLED_KINDS: frozenset[Kind] = frozenset({"calibration", "performance"})
@@ -50,7 +50,10 @@ def after_batch(
     step = after_labels(rules, state, replace(batch, evidence=evidence), is_spoiled)
     others = tuple(each for each in step.state.alarms if each.kind != "input")
     state = replace(step.state, inputs=history, alarms=(alarm, *others) if alarm else others)
-    remarks: dict[Kind, str] = {"input": _remark(rules, history, is_spoiled), **step.remarks}
+    remarks: dict[Kind, Remark | None] = {
+        "input": _remark(rules, history, is_spoiled),
+        **step.remarks,
+    }
     return Step(state, {kind: own for kind, own in remarks.items() if own}), is_spoiled
 
 
@@ -74,20 +77,21 @@ def _opens_another(rules: AlarmRules, state: AlarmState, batch: Arrival) -> bool
 
 def _blamed(alarm: Alarm, earlier: Alarm | None, batch: Arrival) -> Alarm:
     """Name the columns behind an alarm, and keep its step to one that can be taken."""
-    columns, step = alarm.columns, alarm.next
+    columns, step = alarm.columns, alarm.remedy
     if batch.inputs is not None:
         columns = batch.inputs.strange if alarm.kind == "ood" else batch.inputs.moved
-    if step in (SEE_THE_INPUTS, NO_INPUT_EXPLAINS):
+    if step.action == "inspect":
         step = SEE_THE_INPUTS if columns else NO_INPUT_EXPLAINS
-    has_no_rows = batch.lacks_labels and (earlier is None or earlier.next == WAIT)
-    if step.startswith(RECALIBRATE) and has_no_rows:
+    has_no_rows = batch.lacks_labels and (earlier is None or earlier.remedy.action == "wait")
+    if step.action == "recalibrate" and has_no_rows:
         step = WAIT
-    return replace(alarm, columns=columns, next=step)
+    return replace(alarm, columns=columns, remedy=step)
 
 
-def _remark(rules: AlarmRules, history: InputHistory, is_spoiled: bool) -> str:
+def _remark(rules: AlarmRules, history: InputHistory, is_spoiled: bool) -> Remark | None:
     if not (broken := history.broken):
         doubtful = history.corroborated().broken
-        return f"{ODD_INPUT}: {doubtful[0].suspect.finding}." if doubtful else ""
+        return Remark("odd", f"{ODD_INPUT}: {doubtful[0].suspect.finding}.") if doubtful else None
     may_be_daily = broken[0].suspect.sign == "stuck" and not history.knows_periods(rules.inputs)
-    return " ".join([SPOILED] * is_spoiled + [UNKNOWN_PERIODS] * may_be_daily)
+    told = " ".join([SPOILED] * is_spoiled + [UNKNOWN_PERIODS] * may_be_daily)
+    return Remark("broken_input", told) if told else None

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.special import expit
 
 from calibmon.alarms import partial_labels
-from calibmon.alarms.advice import RECALIBRATE
 from calibmon.alarms.clustering import borrowed_rows, correlation_in
 from calibmon.alarms.detector import OF_THE_SHIFT, WITH_LABELS, SignalSpec, Window, WindowTests
 from calibmon.alarms.line_test import (
@@ -23,6 +22,7 @@ from calibmon.alarms.line_test import (
     with_ridge,
     without_shift,
 )
+from calibmon.alarms.remedies import Remedy, recalibrate
 from calibmon.errors import Undefined
 from calibmon.stats.arrays import Array
 from calibmon.stats.cells import Cells
@@ -162,7 +162,7 @@ class CalibrationDetector:
             is_audit &= partial_labels.rules_out(direction, leans)
         return self._test_line(trusted + partial * is_audit[:, None])
 
-    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, Remedy]:
         change = Change.of(window.tested[None])
         # A fit on labels that may favour an outcome could overstate what the test has shown.
         is_fitted = window.signals is not None and not window.sums[_ASSURED].any()
@@ -171,20 +171,22 @@ class CalibrationDetector:
             shift, tilt = window.signals
         weight, spread = _precisions(change.information[0])
         tilt_size, roughly = abs(tilt) * math.sqrt(spread / weight), "" if is_fitted else "roughly "
-        parts = []
-        if abs(shift) >= tilt_size / 2:
+        # A slope that has come nearer to 1 is no part of the harm.
+        tilted, parts = tilt_size >= abs(shift) / 2, []
+        is_tilt_harmful = tilted and abs(self.slope + tilt - 1) > abs(self.slope - 1)
+        if abs(shift) >= tilt_size / 2 or not is_tilt_harmful:
             parts.append(
                 f"the model {'under' if shift > 0 else 'over'}-predicts {subject} by {roughly}"
                 f"{abs(shift):.2f} in log-odds more than on the reference"
             )
-        if tilted := tilt_size >= abs(shift) / 2:
+        if is_tilt_harmful:
             parts.append(
                 f"the slope has gone from {self.slope:.2f} to {roughly}{self.slope + tilt:.2f}"
             )
         method = "auto" if tilted or abs(self.slope - 1) > 0.1 else "intercept"
         return (
             f"calibration has become worse: {', and '.join(parts)}",
-            f"{RECALIBRATE} --method {method}",
+            recalibrate(method),
         )
 
     def _test_line(self, sums: Array) -> WindowTests:

@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import ndtr
 
-from calibmon.alarms.advice import SEE_THE_INPUTS
 from calibmon.alarms.clustering import correlation_in, effective_rows
 from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
+from calibmon.alarms.remedies import SEE_THE_INPUTS, Remedy
 from calibmon.alarms.shares import deviance_of_shares
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
@@ -87,7 +87,7 @@ class ClassShareDetector:
 
     test_recovery = test
 
-    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, Remedy]:
         shares = window.sums[1 : 1 + len(self.shares)] / window.sums[0]
         moves = np.abs(shares - self.shares)
         largest = [

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from calibmon.alarms.remedies import Remedy
 from calibmon.stats.arrays import Array
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
@@ -97,7 +98,7 @@ class Detector(Protocol):
     def test_recovery(self, windows: Array) -> WindowTests:
         """Measure each window by evidence that cannot understate harm."""
 
-    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, Remedy]:
         """Return the direction and size of the change, and the next step."""
 
 

@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from calibmon.alarms.advice import SEE_THE_INPUTS
 from calibmon.alarms.clustering import correlation_of, effective_rows
 from calibmon.alarms.detector import WITHOUT_LABELS, SignalSpec, Window, WindowTests, share_signals
+from calibmon.alarms.remedies import SEE_THE_INPUTS, Remedy
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
@@ -85,12 +85,15 @@ class DistributionDetector:
 
     test_recovery = test
 
-    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, Remedy]:
         _, mean, *shares = window.sums / window.sums[0]
         gaps = np.subtract(shares, self.shares)
         gap = gaps[np.abs(gaps).argmax()]
+        move = "drifted down" if gap > 0 else "drifted up"
+        if (gap > 0) != (mean < self.mean):
+            move = "changed its spread"
         return (
-            f"{_WORDS[self.quantity]} has drifted {'down' if gap > 0 else 'up'}: {abs(gap):.0%} of "
+            f"{_WORDS[self.quantity]} has {move}: {abs(gap):.0%} of "
             f"rows have moved, and the mean went from {self.mean:.3f} to {mean:.3f}",
             SEE_THE_INPUTS,
         )

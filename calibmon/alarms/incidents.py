@@ -2,22 +2,25 @@
 
 from dataclasses import dataclass, field, replace
 
-from calibmon.alarms.alarm import Alarm, Onset
+from calibmon.alarms.alarm import Alarm, Onset, Remark
 from calibmon.alarms.detector import KINDS, Kind, Window
 from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.history import History
 from calibmon.alarms.inputs import InputHistory
 from calibmon.alarms.judging import Finding, Judge
+from calibmon.alarms.remedies import Remedy
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
 
-ORDINARY = (
-    "This batch's calibration differs from the reference's, but no more than batches ordinarily do."
+ORDINARY = Remark(
+    "ordinary",
+    "This batch's calibration differs from the reference's, but no more than batches ordinarily "
+    "do.",
 )
-ODD_BATCH = "This batch is odd"
-UNKNOWN_VARIATION = (
+UNKNOWN_VARIATION = Remark(
+    "unknown_variation",
     f"Ordinary variation is not known before {LEAST_BATCHES} batches, or periods of the reference "
-    "by `time`. Until then rows count as independent, and an alarm clears if it proves ordinary."
+    "by `time`. Until then rows count as independent, and an alarm clears if it proves ordinary.",
 )
 
 
@@ -35,7 +38,7 @@ class Step:
     """Holds what one more batch leads to."""
 
     state: AlarmState
-    remarks: dict[Kind, str]  # on that batch, short of an alarm
+    remarks: dict[Kind, Remark]  # on that batch, short of an alarm
 
 
 def after(rules: AlarmRules, state: AlarmState, evidence: Evidence, name: str) -> Step:
@@ -103,7 +106,7 @@ def _is_the_same_change(earlier: Onset, later: Onset) -> bool:
     return earlier.detector == later.detector and not turned
 
 
-def _described(judge: Judge, found: Finding, since: str) -> tuple[str, str]:
+def _described(judge: Judge, found: Finding, since: str) -> tuple[str, Remedy]:
     """Say what has changed in which batches, by every detector of that group that fires there."""
     window, (group, _) = found.window, judge.detectors[found.detector]
     batches, first, last = judge.sizes[window], *map(judge.history.start_of, (window, 0))
@@ -145,7 +148,7 @@ def _worst_slice(judge: Judge, found: Finding) -> int | None:
     return worst if worst is not None and assured[worst] > 0 else None
 
 
-def _remark(judge: Judge, alarm: Alarm | None) -> str | None:
+def _remark(judge: Judge, alarm: Alarm | None) -> Remark | None:
     is_early = len(judge.history.recent) < LEAST_BATCHES
     may_be_unknown = is_early or (alarm is not None and not alarm.onset.is_tested)
     if may_be_unknown and not judge.knows_variation:
@@ -154,8 +157,9 @@ def _remark(judge: Judge, alarm: Alarm | None) -> str | None:
         return None
     standing_out = [at for at in judge.whole if judge.stands_out(at)]
     if odd := next(filter(None, map(judge.odd_signal, standing_out)), None):
-        return (
-            f"{ODD_BATCH}: {odd[0]} is {odd[1]:.1f} standard deviations from the usual. "
-            "That is no alarm unless it lasts."
+        return Remark(
+            "odd",
+            f"This batch is odd: {odd[0]} is {odd[1]:.1f} standard deviations from the usual. "
+            "That is no alarm unless it lasts.",
         )
     return ORDINARY if standing_out and judge.kind == "calibration" else None

@@ -1,13 +1,14 @@
 """Is a column broken? A sign of that counts if it is abrupt, and far beyond ordinary variation."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
 
-from calibmon.alarms.advice import mend_and_withdraw
 from calibmon.alarms.alarm import Alarm, Onset
+from calibmon.alarms.remedies import MOST_NAMED_COLUMNS, mend_the_feed
 from calibmon.stats.arrays import Array
 
 # Where a column shows several signs, the first explains the others.
@@ -24,7 +25,6 @@ _ORDINARY_ERRORS = 2.0
 _KNOWING_BATCHES = 5
 _LONGEST_DOUBT = 4  # batches, after which a sign that has proved nothing counts as ordinary
 _LONE_BATCH = 4  # times the evidence, since real days are odd more often than a normal law has it
-_MOST_TOLD = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Suspect:
     column: str
     finding: str
     is_harmful: bool  # it moves the scores enough to set off other alarms
+    known_share: float = 0.0  # of the reference's rows with the stuck number, if they fill a batch
 
     @property
     def place(self) -> int:
@@ -88,7 +89,7 @@ class InputHistory:
     usual: tuple[float, ...] = ()  # each level in the latest ordinary batches
     variances: tuple[float, ...] = ()  # about that, beyond sampling
     streaks: tuple[Streak, ...] = ()
-    passing: tuple[tuple[int, int], ...] = ()  # the faults that were stuck only briefly before
+    passing: tuple[tuple[int, int], ...] = ()  # places, with the batches that they were stuck for
 
     def after(
         self, evidence: InputEvidence, name: str, variation: InputVariation, level: float
@@ -106,29 +107,43 @@ class InputHistory:
             fresh = Streak(suspect, name, 0, 0.0, float(variances[suspect.place]), False)
             own = earlier.get(suspect.fault, fresh)
             squared = float(excess[suspect.place] ** 2 / own.variance)
-            is_odd = squared > _ORDINARY_ERRORS**2 and own.batches < _LONGEST_DOUBT
+            patience = self._patience(suspect, variation, level)
+            is_odd = squared > _ORDINARY_ERRORS**2 and own.batches < patience + _LONGEST_DOUBT
             if not own.is_broken and not is_odd:
                 continue
             total = round(own.evidence + squared / 2 / needed, 4)
             # Until periods are known, one constant batch may be one day of a daily input.
             is_plain = suspect.sign != "stuck" or self.knows_periods(variation)
             is_broken = total > 1 if own.batches else total > _LONE_BATCH and is_plain
-            if suspect.fault in self.passing:
-                total, is_broken = (
-                    0.0,
-                    own.batches + 1 >= _LONGEST_DOUBT and squared / 2 > needed / _LONGEST_DOUBT,
-                )
+            if patience:
+                total = 0.0
+                is_broken = own.batches + 1 >= patience and squared / 2 > needed / patience
             streak = replace(own, suspect=suspect, batches=own.batches + 1, evidence=total)
             streaks.append(replace(streak, is_broken=own.is_broken or is_broken))
         history = self._learning(levels - usual, usual, learned, noise, tuple(streaks))
         return replace(history, passing=self._passing(streaks))
 
+    def _patience(self, suspect: Suspect, variation: InputVariation, level: float) -> int:
+        """Count the batches that a column which may stand still by itself must do so for, else 0.
+
+        The batches so far tell how often it does. Without periods, so may the reference's rows.
+        """
+        seen = dict(self.passing).get(suspect.place, 0)
+        chance = max(seen / (self.batches + 1), 0 if variation.sizes else suspect.known_share)
+        if not chance:
+            return 0
+        return max(_LONGEST_DOUBT, math.ceil(math.log(level) / math.log(min(chance, 0.9))))
+
     def _passing(self, streaks: list[Streak]) -> tuple[tuple[int, int], ...]:
-        """A value that has come and gone by itself must last longer before it alarms again."""
-        lasting = {own.suspect.fault for own in streaks}
-        brief = [s.suspect for s in self.streaks if s.batches < _LONGEST_DOUBT and s.evidence > 1]
-        ended = {own.fault for own in brief if own.sign == "stuck"} - lasting
-        return tuple(sorted(ended.union(self.passing)))
+        """Count the batches of each streak that was stuck, and has ended by itself."""
+        lasting, counts = {own.suspect.fault for own in streaks}, Counter(dict(self.passing))
+        for own in self.streaks:
+            suspect, was_brief = own.suspect, not own.is_broken or own.batches < _LONGEST_DOUBT
+            # One that is waited out gathers no evidence.
+            was_stuck = suspect.sign == "stuck" and not 0 < own.evidence <= 1
+            if was_stuck and was_brief and suspect.fault not in lasting:
+                counts[suspect.place] += own.batches
+        return tuple(sorted(counts.items()))
 
     def knows_periods(self, variation: InputVariation) -> bool:
         return bool(variation.sizes) or self.batches >= _KNOWING_BATCHES
@@ -157,9 +172,9 @@ class InputHistory:
             tuple(s.suspect.column for s in broken),
             max(broken, key=lambda s: s.batches),
         )
-        told = [own.suspect.finding for own in broken[:_MOST_TOLD]]
-        if len(broken) > _MOST_TOLD:
-            told.append(f"{len(broken) - _MOST_TOLD} more columns look broken too")
+        told = [own.suspect.finding for own in broken[:MOST_NAMED_COLUMNS]]
+        if len(broken) > MOST_NAMED_COLUMNS:
+            told.append(f"{len(broken) - MOST_NAMED_COLUMNS} more columns look broken too")
         began_at, since = self.batches - oldest.batches + 1, oldest.since
         onset = Onset(oldest.suspect.aspect, began_at, self.batches, 0.0, 0, 0.0, True)
         if current is not None:
@@ -168,7 +183,7 @@ class InputHistory:
         opened_by = current.opened_by if current else name
         # Each column counts twice, so that one more outgrows an acknowledgement.
         severity = 2.0 * len(columns)
-        step = mend_and_withdraw(columns[:_MOST_TOLD])
+        step = mend_the_feed(columns)
         return Alarm("input", finding, step, since, opened_by, severity, onset, columns)
 
     def _between_batches(self, learned: Array, variation: InputVariation, rows: int) -> Array:

@@ -7,12 +7,6 @@ from typing import Literal
 import numpy as np
 from scipy.special import ndtr, rel_entr
 
-from calibmon.alarms.advice import (
-    AFTER_A_LOSS,
-    AFTER_STRANGE_ROWS,
-    SEE_THE_INPUTS,
-    after_a_loss_of_auroc,
-)
 from calibmon.alarms.clustering import correlation_of, effective_rows
 from calibmon.alarms.detector import (
     OF_FOREIGN_ROWS,
@@ -24,6 +18,13 @@ from calibmon.alarms.detector import (
     share_signals,
 )
 from calibmon.alarms.performance import counts_for_performance, performance_in
+from calibmon.alarms.remedies import (
+    AFTER_A_LOSS,
+    AFTER_STRANGE_ROWS,
+    SEE_THE_INPUTS,
+    Remedy,
+    after_a_loss_of_auroc,
+)
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
 from calibmon.stats.measure import Summaries
@@ -149,7 +150,7 @@ class ShareDetector:
 
     test_recovery = test
 
-    def describe(self, window: Window, subject: str) -> tuple[str, str]:
+    def describe(self, window: Window, subject: str) -> tuple[str, Remedy]:
         now, known = window.sums[1] / window.sums[0], self.known
         if self.share == "flagged":
             finding = f"too many rows are unlike the reference: {now:.1%} are flagged"

@@ -89,9 +89,8 @@ class _Comparer:
             return str(changes[at].column)
 
         suspects = [
-            Suspect(at, sign, self._marker(at, sign), name(at), self._words(at, sign), is_harmful)
+            self._suspect(at, sign, changes[at])
             for at in listed
-            for is_harmful in [self._matters(changes[at], at, _LEAST_HARMFUL_EFFECT)]
             if self._matters(changes[at], at, _LEAST_BROKEN_EFFECT)
             for sign in self._signs_of(at)
         ]
@@ -125,9 +124,14 @@ class _Comparer:
     def _signs_of(self, at: int) -> list[Sign]:
         return [sign for sign, is_shown in zip(SIGNS, self._shown[at], strict=True) if is_shown]
 
-    def _marker(self, at: int, sign: Sign) -> int:
-        """Tell one fault from the next: a column that is constant at a new value is not stuck."""
-        return int(self._signs.stuck_buckets[at]) if sign == "stuck" else 0
+    def _suspect(self, at: int, sign: Sign, change: InputChange) -> Suspect:
+        is_harmful = self._matters(change, at, _LEAST_HARMFUL_EFFECT)
+        suspect = Suspect(at, sign, 0, str(change.column), self._words(at, sign), is_harmful)
+        if sign != "stuck":
+            return suspect
+        # A column that is constant at a new value each time is not stuck.
+        marker, share = int(self._signs.stuck_buckets[at]), float(self._signs.spell_shares[at])
+        return replace(suspect, marker=marker, known_share=round(share, 4))
 
     def _shares(self, at: int) -> tuple[Array, Array]:
         bins = self._aspects[at].bins

@@ -59,6 +59,7 @@ class Signs:
         self._given = [side.repeats.sum(1) for side in self._sides]
         self._is_number = np.array([not each.is_category for each in aspects])
         self._is_discrete = np.array([bool(a.is_category or a.known) for a in aspects])
+        self._is_spread = self._is_number & np.array([not each.levels for each in aspects])
         self._is_calendar = np.array([each.is_calendar for each in aspects])
 
     def levels(self) -> Array:
@@ -143,11 +144,21 @@ class Signs:
         return (1 - now <= 0.02 * (1 - before)) & ((1 - before) * self._given[0] >= _LEAST_VALUES)
 
     @cached_property
+    def spell_shares(self) -> Array:
+        """Return the reference's share of a stuck number, if its rows could be two such batches.
+
+        A hash bucket also holds other numbers, which the median bucket stands for.
+        """
+        repeats = self._sides[1].repeats
+        own = repeats[self._all, self.stuck_buckets] - np.median(repeats, axis=1)
+        could_fill = self._is_spread & (own >= 2 * self._sides[0].rows)
+        return ratio(own, self._given[1]) * could_fill
+
+    @cached_property
     def _is_stuck(self) -> Array:
         now, before = self.stuck.now, self.stuck.before
         # Among many numbers, one that fills many rows is a default that stands in for a gap.
-        is_spread = self._is_number & np.array([not each.levels for each in self._aspects])
-        is_default = is_spread & (now - before >= 2 * _LEAST_SHARE) & (now >= 4 * before)
+        is_default = self._is_spread & (now - before >= 2 * _LEAST_SHARE) & (now >= 4 * before)
         return self.is_constant | is_default
 
     @cached_property

@@ -55,7 +55,10 @@ class Console:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())
 
     def show_result(self, result: "Result", **more: Any) -> None:
-        self.show("" if self.as_json else str(result), result.to_dict() | more)
+        if self.as_json:
+            self.show("", result.to_dict() | more)
+        else:
+            self.show(str(result))
 
 
 def report_error(error: CalibmonError) -> int:

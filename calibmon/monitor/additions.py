@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -79,9 +80,9 @@ def add(
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, state.alarms, document)
     return position, replace(
         result,
-        inputs=inputs_of(monitor, batch),
+        read_inputs=partial(inputs_of, monitor, batch),
         known_rows=addition.known_rows,
-        remarks=batch.distinct_remarks,
+        remarks=tuple(each.text for each in batch.distinct_remarks),
     )
 
 

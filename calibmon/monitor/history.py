@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
@@ -51,6 +52,7 @@ def result_of(
 ) -> BatchResult:
     """Return a batch's result as it stands now. `documents` has the reports just written."""
     alarms = state.acknowledging(batch.alarms)
+    remarks = tuple(each.text for each in batch.distinct_remarks)
 
     def describe() -> Document:
         if documents and batch.position in documents:
@@ -58,15 +60,15 @@ def result_of(
         baseline = monitor.baseline(batch.baseline)
         spec, run = baseline.output_spec.score_spec, monitor.ledger.root.sibling(batch.run_id)
         document = summarise(batch.name, batch.outcome, spec, baseline.reference, alarms)
-        document = replace(document, notes=[*batch.distinct_remarks, *document.notes])
+        document = replace(document, notes=[*remarks, *document.notes])
         return with_report_link(document, run)
 
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, alarms, describe)
     return replace(
         result,
         status=batch.status,
-        remarks=batch.distinct_remarks,
-        inputs=inputs_of(monitor, batch),
+        remarks=remarks,
+        read_inputs=partial(inputs_of, monitor, batch),
     )
 
 

@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.alarm import Alarm, Remark
 from calibmon.alarms.blaming import LABELLED_KINDS, Arrival, after_batch, after_labels
 from calibmon.alarms.detector import KINDS, Kind
 from calibmon.alarms.incidents import AlarmState
@@ -116,7 +116,7 @@ class _Replay:
         rules = self._new.stored.baseline(baseline_id).rules
         for index, batch in enumerate(batches[done:], done):
             alarms: tuple[Alarm, ...] = ()
-            remarks: dict[Kind, str] = {}
+            remarks: dict[Kind, Remark] = {}
             is_spoiled = batch.is_spoiled
             if not batch.withdrawn:
                 evidence = {k: seen for k, seen in batch.evidence.items() if k in self._kinds}

@@ -53,4 +53,4 @@ class OneLook:
             publish(run, publication.with_files(files | {ROWS_FILE: records}), now())
             run.finish()
         result = BatchResult.of(source.name, run.id, outcome_of(batch.report), alarms, document)
-        return replace(result, inputs=batch.inputs.changes)
+        return replace(result, read_inputs=lambda: batch.inputs.changes)

@@ -11,7 +11,7 @@ from calibmon.alarms.advice import advised, without_a_monitor
 from calibmon.alarms.alarm import Alarm
 from calibmon.alarms.blaming import Arrival, after_batch
 from calibmon.alarms.evidence import Evidence
-from calibmon.alarms.incidents import UNKNOWN_VARIATION, AlarmState
+from calibmon.alarms.incidents import AlarmState
 from calibmon.causes.changes import compare_inputs
 from calibmon.clock import now
 from calibmon.pipeline.causes import with_causes
@@ -144,8 +144,8 @@ def measure_alone(
         batch = replace(batch, report=batch.report.spoiled()) if is_spoiled else batch
         alarms = advised(without_a_monitor(step.state.alarms))
         # Nothing follows a batch that stands alone, so what later ones would teach is no matter.
-        remarks = (own for kind, own in step.remarks.items() if kind != "input")
-        batch = replace(batch, remarks=tuple(own for own in remarks if own != UNKNOWN_VARIATION))
+        remarks = (own for kind, own in step.remarks.items() if kind != "input" and own.may_pass)
+        batch = replace(batch, remarks=tuple(remarks))
     return with_causes(
         batch, rows.output.kept, rows.stored.records.output_spec, alarms, settings
     ), alarms

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from calibmon.alarms.alarm import Alarm
-from calibmon.alarms.blaming import ODD_INPUT
-from calibmon.alarms.incidents import ODD_BATCH, ORDINARY
+from calibmon.alarms.alarm import Alarm, Remark
 from calibmon.causes.changes import InputComparison
 from calibmon.causes.segments import SegmentSearch
 from calibmon.clock import as_text
@@ -50,7 +48,7 @@ class BatchReport:
     reference: ReferenceStats | None = None
     ood_rows: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
-    remarks: tuple[str, ...] = ()  # of the alarms, short of one
+    remarks: tuple[Remark, ...] = ()
     inputs: InputComparison = field(default_factory=InputComparison)
     search: SegmentSearch | None = None
 
@@ -87,10 +85,7 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     *opening, verdict = document.verdict
     # An alarm's advice rests on more batches than the verdict's.
     # And a correction for one batch's luck would harm the next.
-    is_passing = any(
-        each == ORDINARY or each.startswith((ODD_BATCH, ODD_INPUT)) for each in batch.remarks
-    )
-    is_doubted = is_passing or kinds - {"confidence"}
+    is_doubted = any(each.may_pass for each in batch.remarks) or kinds - {"confidence"}
     if report.diagnosis and report.diagnosis.method and not is_doubted:
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)
@@ -101,7 +96,7 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
         verdict=[*opening, verdict, *found],
         tables=cause_tables(batch.search, inputs if alarms else (), _MOST_INPUTS)
         | _tables(batch, shows_ood_rows="ood" in kinds),
-        notes=[*batch.remarks, *batch.notes, *document.notes],
+        notes=[*(each.text for each in batch.remarks), *batch.notes, *document.notes],
         details=cause_tables(None, inputs) | _details(batch),
     )
 

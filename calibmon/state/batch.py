@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.alarm import Alarm, Remark
 from calibmon.alarms.detector import Kind
 from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.inputs import InputEvidence
@@ -92,7 +92,7 @@ class Batch:
     first_gap: int | None = None  # the time of the earliest row that lacks a label
     unsettled_since: int | None = None  # and of the earliest that is still expected to get one
     alarms: tuple[Alarm, ...] = ()  # those open after it, in the order of the data
-    remarks: dict[Kind, str] = field(default_factory=dict)  # what each kind says short of an alarm
+    remarks: dict[Kind, Remark] = field(default_factory=dict)
     withdrawn: bool = False
     inputs: InputEvidence | None = None
     is_spoiled: bool = False  # by a broken input, so that its labels count for nothing
@@ -106,7 +106,7 @@ class Batch:
         return "withdrawn" if self.withdrawn else "alarm" if self.alarms else "ok"
 
     @property
-    def distinct_remarks(self) -> tuple[str, ...]:
+    def distinct_remarks(self) -> tuple[Remark, ...]:
         return tuple(dict.fromkeys(self.remarks.values()))
 
     @property

@@ -34,6 +34,7 @@ _SETTINGS_OF_FORMAT_1: Fields = {
     "selective_labels": False,
 }
 _WIDTHS_OF_FORMAT_2 = {"calibration": 42, "confidence": 40, "ood": 3}
+_ACTIONS_OF_FORMAT_1 = {"calibration": "recalibrate", "confidence": "inspect", "ood": "trace"}
 _LEAST_EFFECTS_OF_FORMAT_1 = {"calibration": 0.15, "confidence": 0.1, "ood": 0.02}
 
 
@@ -111,7 +112,7 @@ def alarms_from_1(alarms: list[Fields]) -> list[Fields]:
         return {
             "kind": old["kind"],
             "finding": finding,
-            "next": step,
+            "remedy": {"action": _ACTIONS_OF_FORMAT_1[old["kind"]], "text": step},
             "onset": onset,
             **dict.fromkeys(("since", "opened_by"), since[1] if since else ""),
             "severity": old["effect"] / least,

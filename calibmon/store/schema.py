@@ -221,6 +221,7 @@ class Suspect(Stored):
     column: str
     finding: str
     is_harmful: bool
+    known_share: float
 
 
 class InputEvidence(Stored):
@@ -289,10 +290,20 @@ class Onset(Stored):
     is_tested: bool
 
 
+class Remedy(Stored):
+    action: str
+    text: str
+
+
+class Remark(Stored):
+    topic: str
+    text: str
+
+
 class Alarm(Stored):
     kind: _Kind
     finding: str
-    next: str
+    remedy: Remedy
     since: str
     opened_by: str
     severity: float
@@ -368,7 +379,7 @@ class Batch(Stored):
     first_gap: int | None
     unsettled_since: int | None
     alarms: tuple[Alarm, ...]
-    remarks: dict[_Kind, str]
+    remarks: dict[_Kind, Remark]
     withdrawn: bool
     inputs: InputEvidence | None
     is_spoiled: bool

@@ -1,0 +1,63 @@
+"""The steps that an alarm can advise. Code goes by a step's action, and never by its words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Action = Literal[
+    "mend", "trace", "inspect", "recalibrate", "wait", "retrain", "weigh_retraining", "rethreshold"
+]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    action: Action
+    text: str  # a command that can be pasted, or a sentence
+
+
+_NEW_REFERENCE = "give a new reference with calibmon init --replace --reference FILE"
+_LEAST_RANKING_KEPT = 0.55  # of the AUROC above one half
+
+RETRAIN = Remedy("retrain", "retrain the model, since no correction restores a ranking")
+RETRAIN_IF_IT_MATTERS = Remedy(
+    "weigh_retraining", "retrain the model if the loss matters, since no correction restores it"
+)
+AFTER_A_LOSS = Remedy(
+    "rethreshold",
+    "choose a new threshold, or retrain the model, since the rows themselves have changed",
+)
+WAIT = Remedy(
+    "wait",
+    "wait for the missing labels, since a correction fitted on those that are in could be biased",
+)
+SEE_THE_INPUTS = Remedy(
+    "inspect", "see in the batch's report which inputs moved, and whether they were meant to"
+)
+NO_INPUT_EXPLAINS = Remedy(
+    "inspect",
+    "check what produces the scores and where the rows come from, since no one input explains this",
+)
+AFTER_STRANGE_ROWS = Remedy(
+    "trace",
+    "find where the strange rows in the batch's report come from; if they are a mistake, mend the "
+    f"feed and withdraw their batches, and if they are the new normal, {_NEW_REFERENCE}",
+)
+MOST_NAMED_COLUMNS = 3
+
+
+def recalibrate(method: str) -> Remedy:
+    return Remedy("recalibrate", f"calibmon recalibrate --method {method}")
+
+
+def mend_the_feed(columns: Sequence[str], has_monitor: bool = True) -> Remedy:
+    named = ", ".join(f"`{name}`" for name in columns[:MOST_NAMED_COLUMNS])
+    then = "measure again"
+    if has_monitor:
+        then = f"run calibmon withdraw --broken; if the change is meant, {_NEW_REFERENCE}"
+    return Remedy("mend", f"mend the feed of {named}, and {then}")
+
+
+def after_a_loss_of_auroc(before: float, now: float) -> Remedy:
+    """Noisier outcomes lower AUROC and the slope alike, and then a correction still helps."""
+    is_lost = now - 0.5 < _LEAST_RANKING_KEPT * (before - 0.5)
+    return RETRAIN if is_lost else RETRAIN_IF_IT_MATTERS
