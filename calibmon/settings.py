@@ -11,7 +11,8 @@ from typing import Any, Literal
 from calibmon.errors import CalibmonError, nearest
 from calibmon.limits import MAX_BINS, MAX_RESAMPLES
 
-Method = Literal["temperature", "intercept", "platt"]
+Method = Literal["temperature", "intercept", "platt", "spline", "vector", "matrix"]
+MethodOrAuto = Literal[Method, "auto"]
 _Label = bool | int | float | str
 
 
@@ -98,9 +99,7 @@ class Settings:
 
     abstain: bool = _setting(False, "Let the version flag rows unlike the reference.")
     register: bool = _setting(False, "Register a corrected version if it proves better.")
-    method: Literal["temperature", "intercept", "platt", "auto"] = _setting(
-        "temperature", "The correction to fit."
-    )
+    method: MethodOrAuto = _setting("temperature", "The correction to fit.")
     holdout: float = _setting(0.5, "The share of rows that judges the correction.", gt=0, lt=1)
     since: str | None = _setting(None, "Use only rows from this date on (YYYY-MM-DD).")
     threshold: tuple[float, ...] = _setting((), "A probability at which you act; repeatable.")

@@ -66,7 +66,7 @@ def test_a_bend(random):
     log_odds = random.normal(0, 1.5, 30_000)
     labels = random.random(30_000) < expit(log_odds + 0.2 * (log_odds**2 - 1.2))
     found = diagnosis_of(labels, expit(log_odds))
-    assert (found.verdict, found.method) == ("bent", None)
+    assert (found.verdict, found.method) == ("bent", "spline")
 
 
 def test_a_rare_event_whose_odds_double(random):

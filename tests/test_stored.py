@@ -25,9 +25,10 @@ from support import PROGRAMS, ROOT, cli, delete_for_good, runs_of
 # New runs get new ids and times, and wording is free to improve.
 FREE = {"run_id", "links", "watched", "message", "reason", "undefined", "overdue"}
 ARCHIVES = sorted(int(path.stem[7:]) for path in (ROOT / "tests/stored").glob("format-*.zip"))
-# Format 1 answered a batch that came again with its first result. CHANGELOG.md has the change.
+# CHANGELOG.md has these changes: a batch that comes again, and how a correction is chosen.
 ANSWERED_AS_IT_STANDS = {
     "watch --batch first.csv": (3, [{"status": "ok", "metrics": {"labelled_rows": 500}}]),
+    "recalibrate --method auto": (4, [{"registered": False, "name": "loans"}]),
 }
 
 

@@ -5,18 +5,21 @@ accepted, and it is a true positive if that answer is right.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import brentq
 from scipy.special import expit, logit
 
-from calibmon.recalibration.fitting import Parameters
+from calibmon.serving.correction import Correction
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array, ratio, to_array
 from calibmon.stats.grouping import WHOLE, groups
 from calibmon.stats.predictions import Predictions
 from calibmon.stats.rows import describe_rows
+
+_WIDEST_LOG_ODDS = 700
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def recall_table(
 
 
 def choice_table(
-    fitting: Outcomes, judging: Outcomes, step: Parameters, positive: int | None, settings: Settings
+    fitting: Outcomes, judging: Outcomes, current: Correction, new: Correction, settings: Settings
 ) -> pd.DataFrame:
     """Thresholds for the corrected scores, chosen on the fitting rows and counted on the others."""
     candidates, members = np.unique(fitting.probability, return_inverse=True)
@@ -115,12 +118,25 @@ def choice_table(
         costs = settings.cost_false_positive * false + settings.cost_false_negative * missed
         never = settings.cost_false_negative * hits[0] < costs.min()
         chosen["least cost"] = 1.0 if never else float(candidates[costs.argmin()])
-    if positive is not None:
-        temperature, biases = step
-        for today in settings.threshold or (0.5,):
-            moved = logit(today) / temperature + (biases[positive] if biases else 0)
-            chosen[f"same decisions as {today:g} today"] = float(expit(moved))
+    for today in () if new.positive is None else settings.threshold or (0.5,):
+        if (moved := _same_decisions(today, current, new)) is not None:
+            chosen[f"same decisions as {today:g} today"] = moved
     return pd.DataFrame(
         {"rule": rule, "threshold": threshold} | judging.at(threshold, settings)
         for rule, threshold in chosen.items()
     )
+
+
+def _same_decisions(threshold: float, current: Correction, new: Correction) -> float | None:
+    """Return the threshold that flags the same rows under `new`, if `current` can reach it."""
+
+    def served(correction: Correction, log_odds: float) -> float:
+        first, second = replace(correction, output="logits").logits(np.array([[log_odds]]))[0]
+        return float(second - first if correction.positive else first - second)
+
+    def excess(log_odds: float) -> float:
+        return served(current, log_odds) - float(logit(threshold))
+
+    if excess(-_WIDEST_LOG_ODDS) * excess(_WIDEST_LOG_ODDS) > 0:
+        return None
+    return float(expit(served(new, brentq(excess, -_WIDEST_LOG_ODDS, _WIDEST_LOG_ODDS))))

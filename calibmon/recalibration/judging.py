@@ -1,29 +1,22 @@
-"""Fit the corrections, compare them on held-out rows, and decide whether one has proved itself."""
+"""Measure a trial on its held-out rows, and say what follows from it."""
 
 from dataclasses import dataclass, replace
-from typing import get_args
 
-import numpy as np
 import pandas as pd
 
-from calibmon.errors import Refused, Undefined
 from calibmon.recalibration.decisions import Outcomes, choice_table, recall_table, threshold_table
-from calibmon.recalibration.fitting import Parameters, fit
+from calibmon.recalibration.gate import Gate, least_gain, losses_of
 from calibmon.recalibration.split import Split, split_rows
+from calibmon.recalibration.trial import Trial, held_out, trial_on
 from calibmon.serving.correction import Correction
 from calibmon.settings import Method, Settings
-from calibmon.stats.arrays import Array, to_array, to_tensor
+from calibmon.stats.arrays import Array
 from calibmon.stats.corrected import corrected
-from calibmon.stats.estimate import LEVEL, Estimate, critical_value
-from calibmon.stats.logistic import BACKWARDS
+from calibmon.stats.estimate import Estimate
 from calibmon.stats.measure import measure
 from calibmon.stats.options import Options
 from calibmon.stats.predictions import Predictions
 from calibmon.stats.report import Report
-from calibmon.stats.rows import describe_rows, log_losses
-from calibmon.stats.totals import Totals
-
-_SIMPLEST_FIRST: tuple[Method, ...] = get_args(Method)
 
 
 @dataclass(frozen=True)
@@ -40,13 +33,7 @@ class HoldoutEvaluation:
     after: Report
     changed_classes: int
     tables: dict[str, pd.DataFrame]
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    step: Parameters
-    correction: Correction
-    losses: Array
+    better_method: Method | None
 
 
 def try_correction(
@@ -54,43 +41,39 @@ def try_correction(
 ) -> HoldoutEvaluation:
     """`rows` hold uncorrected scores and known labels; `current` is the correction in use."""
     split = split_rows(rows, times, settings.holdout, settings.seed)
-    fitting, judging = rows.take(split.fitting), rows.take(split.judging)
-    served_fitting, served = corrected(fitting, current), corrected(judging, current)
-    candidates: dict[Method, _Candidate] = {}
-    for each in _SIMPLEST_FIRST:
-        try:
-            step = fit(each, served_fitting)
-        except Undefined as reason:
-            if each == settings.method or (each == _SIMPLEST_FIRST[-1] and not candidates):
-                raise Refused(f"No {each} correction can be fitted: {reason}.") from None
-        else:
-            correction = current.then(each, *step)
-            candidates[each] = _Candidate(step, correction, _losses(corrected(judging, correction)))
-    losses = {name: candidate.losses for name, candidate in candidates.items()}
-    preferred = _simplest_of_the_best(losses, judging)
-    method = preferred if settings.method == "auto" else settings.method
-    # Choosing the best of several on these same rows flatters it, so its interval is widened.
-    looks = len(candidates) if settings.method == "auto" else 1
-    today = _losses(served)
-    gains = {name: _gain(today, own, judging, looks) for name, own in losses.items()}
-    chosen = candidates[method]
-    improved = corrected(judging, chosen.correction)
-    before, after = (
-        measure(replace(p, slices={}, novelty=None), Options.of(settings))
-        for p in (served, improved)
+    return judge(trial_on(split, rows, current, settings.method), rows, current, settings)
+
+
+def judge(
+    trial: Trial, rows: Predictions, current: Correction, settings: Settings
+) -> HoldoutEvaluation:
+    def measured(predictions: Predictions) -> Report:
+        return measure(replace(predictions, slices={}, novelty=None), Options.of(settings))
+
+    judging = rows.take(trial.split.judging)
+    served, improved = corrected(judging, current), held_out(rows, trial.folds)
+    before, after = measured(served), measured(improved)
+    old, new, losses = Outcomes.of(served), Outcomes.of(improved), losses_of(improved)
+    by_method = {name: losses_of(held_out(rows, own)) for name, own in trial.by_method.items()}
+    gate = Gate(judging, losses_of(served), by_method, least_gain(new))
+    proved, reason = gate.decide(trial.method, losses, before)
+    better, removes_it = gate.better_method(
+        losses,
+        _has_fault(after if proved else before),
+        lambda name: measured(held_out(rows, trial.by_method[name])).diagnosis,
     )
-    proved, verdict = _verdict(method, gains, before)
-    if (
-        method != preferred
-        and _is_clear(_gain(chosen.losses, losses[preferred], judging))
-        and _is_clear(gains[preferred])
-    ):
-        verdict += (
-            f" The method {preferred} {'does better' if proved else 'would have helped'}, with a "
-            f"gain of {gains[preferred].value:.4f}: calibmon recalibrate --method {preferred}"
+    gains = {name: gate.gain(own) for name, own in by_method.items()}
+    if proved:
+        reason += _own_verdict(after)
+    if better not in (None, trial.method):
+        does = "removes that" if removes_it else "does better"
+        reason += (
+            f" The method {better} {does if proved else 'would have helped'}, with a gain of "
+            f"{gains[better].value:.4f}: calibmon recalibrate --method {better}"
         )
-    old, new = Outcomes.of(served), Outcomes.of(improved)
-    on_fitting = Outcomes.of(corrected(fitting, chosen.correction))
+    elif proved and _has_fault(after):
+        reason += " No other method removes that on these rows."
+    on_fitting = Outcomes.of(corrected(rows.take(trial.split.fitting), trial.correction))
     tables = {
         "methods": pd.DataFrame(
             {"method": name, "log_loss_gain": gain.value, "low": gain.low, "high": gain.high}
@@ -98,64 +81,32 @@ def try_correction(
         ),
         "recall": recall_table(judging, old, new, settings.threshold),
         "thresholds": threshold_table(old, new, settings),
-        "threshold_choices": choice_table(
-            on_fitting, new, chosen.step, rows.score_spec.positive, settings
-        ),
+        "threshold_choices": choice_table(on_fitting, new, current, trial.correction, settings),
     }
-    changed = int((old.predicted != new.predicted).sum())
-    filled = {name: table for name, table in tables.items() if len(table)}
     return HoldoutEvaluation(
-        method,
-        chosen.correction,
+        trial.method,
+        trial.correction,
         proved,
-        verdict,
-        gains[method],
-        split,
+        reason,
+        gate.gain(losses),
+        trial.split,
         before,
         after,
-        changed,
-        filled,
+        int((old.predicted != new.predicted).sum()),
+        {name: table for name, table in tables.items() if len(table)},
+        None if better == trial.method else better,
     )
 
 
-def _verdict(method: Method, gains: dict[Method, Estimate], before: Report) -> tuple[bool, str]:
-    gain, auroc = gains[method], before.estimates.get("auroc")
-    if auroc and auroc.value < 0.5 and (auroc.low is None or auroc.excludes(0.5)):
-        return False, f"No correction helps: {BACKWARDS}."
-    interval = "no interval" if gain.low is None else f"{gain.low:.4f} to {gain.high:.4f}"
-    finding = f"The held-out gain in log loss from {method} is {gain.value:.4f} ({interval})"
-    if _is_clear(gain):
-        return True, f"{finding}."
-    if any(map(_is_clear, gains.values())):
-        return False, f"{finding}, which is not clear of zero."
-    return False, (
-        f"{finding}, which is not clear of zero, and neither is any other method's. The model "
-        "is calibrated already, or these rows are too few to prove a correction."
+def _has_fault(report: Report) -> bool:
+    return report.diagnosis is not None and report.diagnosis.is_fault
+
+
+def _own_verdict(after: Report) -> str:
+    if after.diagnosis is None:
+        return ""
+    if not after.diagnosis.is_fault:
+        return f" The corrected model's verdict is {after.diagnosis.verdict!r}."
+    return (
+        f" A fault is left, with the verdict {after.diagnosis.verdict!r}. {after.diagnosis.summary}"
     )
-
-
-def _simplest_of_the_best(losses: dict[Method, Array], rows: Predictions) -> Method:
-    best = min(losses, key=lambda name: float(losses[name] @ rows.weight_array()))
-    return next(name for name in losses if not _is_clear(_gain(losses[name], losses[best], rows)))
-
-
-def _losses(predictions: Predictions) -> Array:
-    blocks = predictions.blocks()
-    return np.concatenate(
-        [
-            to_array(log_losses(describe_rows(b), b.on_device(b.labels), b.score_spec))
-            for b in blocks
-        ]
-    )
-
-
-def _gain(worse: Array, better: Array, rows: Predictions, looks: int = 1) -> Estimate:
-    totals = Totals.of(
-        {"gain": to_tensor(worse - better)}, to_tensor(rows.weight_array()), rows.clusters
-    )
-    units = totals.clusters or totals.rows
-    return totals.symmetric("gain", critical_value(units, 1 - (1 - LEVEL) / looks))
-
-
-def _is_clear(gain: Estimate) -> bool:
-    return gain.low is not None and gain.low > 1e-9

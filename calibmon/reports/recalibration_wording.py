@@ -5,6 +5,7 @@ import pandas as pd
 from calibmon.recalibration.judging import HoldoutEvaluation
 from calibmon.reports.document import Document
 from calibmon.reports.wording import provenance_table, with_interval
+from calibmon.serving.correction import Correction
 
 _COMPARED = {
     "ece": ".4f",
@@ -27,11 +28,7 @@ _TITLES = {
 def describe_evaluation(
     evaluation: HoldoutEvaluation, headline: str, reason: str, provenance: dict[str, str]
 ) -> Document:
-    before, after, correction = (
-        evaluation.before.metrics,
-        evaluation.after.metrics,
-        evaluation.correction,
-    )
+    before, after = evaluation.before.metrics, evaluation.after.metrics
     comparison = pd.DataFrame(
         {
             "metric": name,
@@ -40,11 +37,6 @@ def describe_evaluation(
         }
         for name, spec in _COMPARED.items()
     )
-    parameters = f"Temperature {correction.temperature:.4g}"
-    if correction.biases and correction.positive is not None:
-        parameters += f", intercept {correction.biases[correction.positive]:+.4g}"
-    elif correction.biases:
-        parameters += ", and a bias per class"
     changed = (
         f"{evaluation.changed_classes:,} predicted classes change"
         if evaluation.changed_classes
@@ -58,9 +50,26 @@ def describe_evaluation(
         title=headline,
         verdict=[reason],
         numbers=[
-            f"{parameters}; {changed}",
+            f"{_parameters(evaluation.correction)}; {changed}",
             f"{provenance['data']}: {evaluation.split.description}",
         ],
         tables={"On the held-out rows": comparison} | tables,
         details={_TITLES["methods"]: methods, "How it was measured": provenance_table(provenance)},
     )
+
+
+def _parameters(correction: Correction) -> str:
+    parts = [f"Temperature {correction.temperature:.4g}"]
+    if correction.biases and correction.positive is not None:
+        parts.append(f"intercept {correction.biases[correction.positive]:+.4g}")
+    elif correction.biases:
+        parts.append("a bias per class")
+    if correction.scales:
+        parts.append("a scale per class")
+    if correction.matrix:
+        parts.append("a weight per pair of classes")
+    if correction.slopes:
+        parts.append(f"a spline of {len(correction.slopes)} pieces")
+    if correction.floor:
+        parts.append(f"a floor of {correction.floor:.2g} under each probability")
+    return ", ".join(parts)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -34,9 +35,25 @@ def as_logits(scores: Values, output: str, epsilon: float) -> Values:
     return logits
 
 
+def floored(log_probabilities: Values, floor: float) -> Values:
+    """Add `floor` to every probability, which keeps their order."""
+    if not floor:
+        return log_probabilities
+    library = library_of(log_probabilities)
+    return library.log(library.exp(log_probabilities) + floor)
+
+
+def spline_offsets(knots: Array, slopes: Array) -> Array:
+    """Return each straight piece's height at 0, such that the pieces meet at the knots."""
+    return np.append(0, np.cumsum(-np.diff(slopes) * knots))
+
+
 @dataclass(frozen=True)
 class Correction:
-    """Corrected logits = logits / temperature + biases."""
+    """Corrected logits = shape(log(probabilities + floor)) / temperature + biases.
+
+    The shape is `scales`, `matrix` or a spline, or it leaves its input as it is.
+    """
 
     output: str  # what the wrapped model's scores are: "probabilities" or "logits"
     classes: tuple[bool | int | float | str, ...]
@@ -46,19 +63,36 @@ class Correction:
     method: str = "none"
     temperature: float = 1.0
     biases: tuple[float, ...] = ()  # one per class, or none
+    floor: float = 0.0
+    scales: tuple[float, ...] = ()  # a factor for each class
+    matrix: tuple[float, ...] = ()  # row by row; a row gives one class's logit
+    # A spline bends the log-odds of the second of two classes, or else every log-probability.
+    knots: tuple[float, ...] = ()
+    slopes: tuple[float, ...] = ()  # before, between and after the knots; all above 0
+
+    @property
+    def has_shape(self) -> bool:
+        return bool(self.scales or self.matrix or self.slopes)
 
     @property
     def keeps_classes(self) -> bool:
-        return not any(self.biases)
+        bends_the_boundary = self.slopes and self.positive is not None
+        return not (any(self.biases) or self.scales or self.matrix or bends_the_boundary)
+
+    def removed(self) -> "Correction":
+        """Return the correction that reads the same scores and changes nothing."""
+        return Correction(self.output, self.classes, self.positive, self.epsilon, self.normalised)
 
     def then(self, method: str, temperature: float, biases: tuple[float, ...]) -> "Correction":
-        """The single correction that equals this one followed by another."""
+        """Return the one correction that equals this one followed by a temperature and biases."""
         earlier = np.array(self.biases or 0.0) / temperature
         combined = (
             tuple((earlier + np.array(biases or 0.0)).tolist()) if biases or self.biases else ()
         )
         temperature *= self.temperature
-        if combined:
+        if self.has_shape:
+            method = self.method
+        elif combined:
             method = "intercept" if temperature == 1 else "platt"
         return replace(self, method=method, temperature=temperature, biases=combined)
 
@@ -75,8 +109,34 @@ class Correction:
         return as_logits(scores, self.output, self.epsilon)
 
     def logits(self, scores: Values) -> Values:
-        scaled = self.uncorrected_logits(scores) / self.temperature
+        logits = self.uncorrected_logits(scores)
+        if self.floor or self.has_shape:
+            logits = self._shaped(floored(log_softmax(logits), self.floor))
+        scaled = logits / self.temperature
         return scaled + beside(scaled, np.array(self.biases)) if self.biases else scaled
+
+    def _shaped(self, logs: Values) -> Values:
+        if self.scales:
+            return logs * beside(logs, np.array(self.scales))
+        if self.matrix:
+            return logs @ beside(logs, self._matrix).T
+        if not self.slopes:
+            return logs
+        if self.positive is None:
+            return self._spline(logs)
+        library, bent = library_of(logs), self._spline(logs[:, 1] - logs[:, 0])
+        return library.column_stack([library.zeros_like(bent), bent])
+
+    @cached_property
+    def _matrix(self) -> Array:
+        return np.reshape(self.matrix, (len(self.classes), -1))
+
+    def _spline(self, values: Values) -> Values:
+        knots, slopes = np.array(self.knots, dtype=np.float64), np.array(self.slopes)
+        piece = library_of(values).searchsorted(beside(values, knots), values.reshape(-1))
+        piece = piece.reshape(values.shape)
+        offsets = beside(values, spline_offsets(knots, slopes))
+        return offsets[piece] + beside(values, slopes)[piece] * values
 
     def probabilities(self, scores: Array) -> Array:
         return self._keep_top(softmax(self.logits(scores)), scores)

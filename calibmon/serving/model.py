@@ -20,7 +20,7 @@ CORRECTION_FILE = "correction.json"
 PROFILE_FILE = "profile.npz"
 _STORED_FIELDS = (
     *("output", "classes", "positive", "epsilon", "normalised"),
-    *("method", "temperature", "biases"),
+    *("method", "temperature", "biases", "floor", "scales", "matrix", "knots", "slopes"),
 )
 _OUTPUTS = ("original", "probabilities", "full")
 

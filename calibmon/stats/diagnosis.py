@@ -28,7 +28,7 @@ Verdict = Literal[
 
 # A fault needs this much evidence, and this size in log-odds (or in the slope's logarithm).
 _SIGNIFICANCE = 0.01
-_MATERIAL = 0.1
+MATERIAL = 0.1
 # "Calibrated" needs intervals no wider than this either side.
 _SLOPE_PRECISION = 0.2
 _SHIFT_PRECISION = 0.25
@@ -134,7 +134,7 @@ def diagnose(
     certain = critical_value(spread.clusters, 1 - _SIGNIFICANCE)
     shifted, scaled = shift_errors > certain, slope_errors > certain
     bend_size = bend.size if bend and bend.p_value < _SIGNIFICANCE else 0
-    bent = bend_size >= _MATERIAL
+    bent = bend_size >= MATERIAL
     if p_value < _SIGNIFICANCE:
         if (shifted or scaled) and not (bent and bend_size > max(shift_size, slope_size)):
             return _line_fault(estimates, spread, score_spec, shifted, scaled, bent)
@@ -142,8 +142,8 @@ def diagnose(
             return Diagnosis(
                 "bent",
                 "The calibration curve bends in a way that neither slope nor intercept explains.",
-                "a missing nonlinear term, or groups that behave differently (look at `slice`); "
-                "no correction of slope or intercept mends it",
+                "a missing nonlinear term, or groups that behave differently (look at `slice`)",
+                "spline",
             )
         if shift is None and estimates.get("label_coverage", Estimate(1)).value == 1:
             return _one_outcome(spread, score_spec)
@@ -156,7 +156,7 @@ def _departure(
 ) -> tuple[float, float]:
     """Its size, and how many standard errors it is; nothing if it is too small to matter."""
     size = abs(on_scale(found.value)) if found else 0
-    if found is None or not found.error or size < _MATERIAL:
+    if found is None or not found.error or size < MATERIAL:
         return 0, 0
     return size, abs(found.value - ideal) / found.error
 
@@ -184,7 +184,7 @@ def _line_fault(
         if score_spec.binary or not shifted:
             causes.append(_EXTREME_CAUSES if slope < 1 else _TIMID_CAUSES)
     # A temperature is a slope through even odds, so it suffices where the joint intercept is 0.
-    needs_intercept = intercept.excludes(0) and abs(intercept.value) >= _MATERIAL
+    needs_intercept = intercept.excludes(0) and abs(intercept.value) >= MATERIAL
     method = "intercept" if not scaled else "platt" if needs_intercept else "temperature"
     examples = _examples(spread, (0.1, 0.9) if scaled else (0.2, 0.5, 0.8))
     actual = [intercept.value + slope * log_odds for log_odds in examples]
@@ -199,6 +199,8 @@ def _line_fault(
     )
     if not score_spec.binary:
         method = "temperature"
+    if bent:
+        method = "spline"
     faulty = tuple(name for name, is_off in zip(_IDEAL, (shifted, scaled), strict=True) if is_off)
     # No correction that keeps the order mends scores that rank the wrong way.
     return Diagnosis(

@@ -19,6 +19,10 @@ BACKWARDS = (
     "the scores rank the classes backwards; check the class order (`classes`) "
     "and the positive class (`positive`)"
 )
+WRONG_SIDE = (
+    "most scores lie on the wrong side of one half, which no temperature mends; "
+    "the method `platt` can"
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,9 @@ class Line:
 
 
 def fit_line(cells: Cells) -> Line:
-    _require_overlap(cells)
+    if not cells.by_outcome.any(0).all():
+        raise Undefined(ONE_OUTCOME)
+    require_overlap(cells.lowest, cells.highest)
     centre = float(cells.log_odds @ cells.weight / cells.total)
     features = np.column_stack([np.ones(len(cells.nodes[0])), cells.nodes[0] - centre])
     coefficients = maximise_likelihood(cells, features)
@@ -83,18 +89,13 @@ def fit_scale(cells: Cells, line: Line) -> Estimate:
     features = cells.nodes[0][:, None]
     (scale,) = maximise_likelihood(cells, features)
     if scale <= 0:
-        raise Undefined(
-            "most scores lie on the wrong side of one half, which no temperature mends; "
-            "the method `platt` can"
-        )
+        raise Undefined(WRONG_SIDE)
     (error,) = standard_errors(cells, features, scale * features[:, 0], np.eye(1))
     return estimate.positive(float(scale), float(error), cells.critical)
 
 
-def _require_overlap(cells: Cells) -> None:
-    if not cells.by_outcome.any(0).all():
-        raise Undefined(ONE_OUTCOME)
-    lowest, highest = cells.lowest, cells.highest
+def require_overlap(lowest: Array, highest: Array) -> None:
+    """Check that a line has a finite fit, given the range of each outcome's log-odds."""
     if highest.max() - lowest.min() < 1e-6 * max(1, abs(lowest.min())):
         raise Undefined(CONSTANT)
     if highest[0] <= lowest[1] + 1e-12:

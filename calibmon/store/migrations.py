@@ -60,6 +60,9 @@ def _baseline_from_1(old: Fields) -> Fields:
     ]
     # Format 1 said "the predicted risk of ..." or "confidence".
     subject = rules["subject"].replace("the predicted ", "the ", 1)
+    old["reading"]["correction"] |= {"floor": 0.0} | dict.fromkeys(
+        ("scales", "matrix", "knots", "slopes"), ()
+    )
     return old | {
         "rules": rules
         | {name: [] for name in ("performance", "alert_rate", "class_shares")}

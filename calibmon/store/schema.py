@@ -59,6 +59,11 @@ class Correction(Scale):
     method: str
     temperature: float
     biases: tuple[float, ...]
+    floor: float
+    scales: tuple[float, ...]
+    matrix: tuple[float, ...]
+    knots: tuple[float, ...]
+    slopes: tuple[float, ...]
 
 
 class Reading(Stored):

@@ -1,0 +1,39 @@
+"""What a way of correcting did on rows that it had not seen, and what it would register."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from calibmon.recalibration.fitting import calibrator_for, choose, fit_each, fit_or_refuse
+from calibmon.recalibration.split import Split
+from calibmon.serving.correction import Correction
+from calibmon.settings import Method, MethodOrAuto
+from calibmon.stats.arrays import Array
+from calibmon.stats.corrected import corrected
+from calibmon.stats.predictions import Predictions, concatenate
+
+# Some rows, each time with a correction that was fitted without them.
+Folds = Sequence[tuple[Array, Correction]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: Method
+    correction: Correction
+    split: Split
+    folds: Folds  # of the method that was asked for; together they hold `split.judging`, in order
+    by_method: Mapping[Method, Folds]  # the same for each method that could be fitted
+
+
+def held_out(rows: Predictions, folds: Folds) -> Predictions:
+    return concatenate([corrected(rows.take(own), correction) for own, correction in folds])
+
+
+def trial_on(split: Split, rows: Predictions, current: Correction, asked: MethodOrAuto) -> Trial:
+    """Fit on one side of a split, and register that very correction."""
+    calibrator = calibrator_for(rows.take(split.fitting), current)
+    fits = fit_each(calibrator, calibrator.methods)
+    method = choose(fits) if asked == "auto" else asked
+    if method not in fits:
+        fits[method] = fit_or_refuse(calibrator, method)
+    by_method = {name: [(split.judging, fit.correction)] for name, fit in fits.items()}
+    return Trial(method, fits[method].correction, split, by_method[method], by_method)
