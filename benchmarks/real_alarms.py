@@ -271,7 +271,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the three streams' files")
     parser.add_argument("--shuffles", type=int, default=50)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--nannyml", metavar="PYTHON", help="run only NannyML, in this Python")
     parser.add_argument("--inputs", action="store_true", help="run only the `input` alarm")

@@ -62,8 +62,10 @@ class ChangeTest:
         errors = self._harm(split.gap / np.hypot(error, variation.error(*split.earlier)))
         moved = (split.after - split.reference) / np.hypot(error, variation.error(*split.known))
         errors *= moved * np.sign(split.gap) > _FROM_THE_REFERENCE
-        searched = np.maximum(split.batches / _FULL_SPENDING_BATCHES, 1) ** 2 * len(self._columns)
-        tails = stdtr(variation.observed + _PRIOR_FREEDOM, -errors) * (1 if self._direction else 2)
+        independent = variation.independent(split.batches)
+        searched = np.maximum(independent / _FULL_SPENDING_BATCHES, 1) ** 2 * len(self._columns)
+        freedom = variation.independent(variation.observed) + _PRIOR_FREEDOM
+        tails = stdtr(freedom, -errors) * (1 if self._direction else 2)
         fires = (tails * searched / self._spending < level) & is_material[:, None]
         return self._move(split, errors * fires) if fires.any() else None
 
@@ -85,7 +87,9 @@ class ChangeTest:
             lengths == 1, np.maximum(_FAR_BEYOND_THE_ODDEST * oddest, self._far), self._far
         )
         is_far = (deviations > bar / np.sqrt(lengths)) & is_material[: len(lengths), None]
-        is_far &= (jumps > least_jump) | (lengths > _LONGEST_SPELL)
+        is_far &= (jumps > least_jump) | (
+            (lengths > _LONGEST_SPELL) & np.isfinite(self._least_jump)
+        )
         return self._move(self._raw, is_far * deviations * lengths) if is_far.any() else None
 
     def likeliest(self) -> Move:

@@ -46,7 +46,7 @@ class Caution:
 
 
 # The shift is the commonest harm, and gets most of the budget.
-OF_THE_SHIFT = Caution(3.0, 16, 0, 10, 0)
+OF_THE_SHIFT = Caution(3.0, 8, 0, 10, 0)
 WITH_LABELS = Caution(2.5, 1, 0, 10, 0)
 # Inputs have spells, such as a week of holidays, and drift in them is not yet harm. The jump is an
 # angle: from 1% of rows to about 80%.

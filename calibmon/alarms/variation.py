@@ -23,6 +23,8 @@ _CLIPPED_VARIANCE = 0.995  # of a standard normal value
 _ROUNDS = 3
 _EVIDENT_ERRORS = 2.3
 _MOST_CORRELATION = 0.9
+# A day's own noise lowers its correlation with the next, but not how long a spell lasts.
+_LEAST_PERSISTENCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,22 @@ class Variation:
     def is_known(self) -> bool:
         return bool(self.observed.max() >= LEAST_BATCHES)
 
+    def independent(self, batches: Array) -> Array:
+        """Return as how many independent batches so many consecutive ones count."""
+        return batches / (1 + inflation(self.correlation, batches, _LEAST_PERSISTENCE))
+
     def error(self, weight: Array, batches: Array) -> Array:
         """Return the standard error of a mean of this weight over so many consecutive batches."""
-        alike = self.variance * inflation(self.correlation, batches) / np.maximum(batches, 1)
+        added = inflation(self.correlation, batches, _LEAST_PERSISTENCE)
+        alike = self.variance * added / np.maximum(batches, 1)
         return np.sqrt(ratio(np.array(1.0), weight, np.inf) + alike)
 
 
-def inflation(correlation: Array, batches: Array) -> Array:
-    """Return the share that a first-order autoregression adds to the variance of a mean."""
-    count, rest = np.maximum(batches, 1), 1 - correlation
-    return 2 * correlation / rest * (1 - (1 - correlation**count) / (count * rest))
+def inflation(correlation: Array, batches: Array, least_persistence: float = 0) -> Array:
+    """Return the share that correlation adds to the variance of a mean.
+
+    Beyond the next batch it fades geometrically: as in a first-order autoregression, or slower.
+    """
+    count, persistence = np.maximum(batches, 1), np.maximum(correlation, least_persistence)
+    rest = 1 - persistence
+    return 2 * correlation / rest * (1 - (1 - persistence**count) / (count * rest))
