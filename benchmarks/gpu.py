@@ -90,7 +90,7 @@ class Watcher:
         with scratch() as folder:
             path = Path(folder, "rows.parquet")
             found = run_model(reader, reader, self.scorer, Job(0, builds_profile=True), path)
-            spec = settle_output_spec(self.scorer, found.first, found.score_stats, settings)
+            spec, _ = settle_output_spec(self.scorer, found.first, found.score_stats, settings)
             summary = Records(path, spec, device).total(
                 partial(summarise, options=Options.of(settings))
             )

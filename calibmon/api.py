@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
 from calibmon.errors import CalibmonError, Undefined
+from calibmon.serving.padding import with_padding_filled
 from calibmon.settings import Settings, parse_settings
 from calibmon.stats.arrays import to_array, to_tensor
-from calibmon.stats.classes import Label, classes_in_names, encode_labels, factorize, settle_classes
+from calibmon.stats.class_order import check_class_order, stride_for
+from calibmon.stats.classes import (
+    MULTI_LABEL,
+    Label,
+    UnknownLabels,
+    encode_labels,
+    factorize,
+    settle_classes,
+)
 from calibmon.stats.grouping import as_groups
 from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.options import Options
@@ -21,11 +30,13 @@ from calibmon.stats.report import Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
     as_score_matrix,
+    check_not_probabilities,
     check_scores,
     check_weights,
     cluster_keys,
     epsilon_for,
     smallest_gap,
+    sum_to_one,
 )
 
 __all__ = ["Report", "TemperatureFit", "assess", "fit_temperature"]
@@ -55,7 +66,7 @@ def assess(
     resamples: int = Settings.resamples,
     seed: int = Settings.seed,
     epsilon: float | None = None,
-    unknown_labels: Literal["error", "wrong"] = "error",
+    unknown_labels: UnknownLabels = "error",
     selective_labels: bool = False,
     threshold: float | Sequence[float] | None = None,
     cost_false_positive: float | None = None,
@@ -117,17 +128,32 @@ def _predictions(
         raise CalibmonError("Give exactly one of `probabilities` and `logits`.")
     output: Output = "logits" if probabilities is None else "probabilities"
     given = logits if probabilities is None else probabilities
+    labels = _joined(labels)
+    values = _joined(given, len(labels) if hasattr(labels, "__len__") else None)
     scores = as_score_matrix(
-        given if torch.is_tensor(given) else to_tensor(_numbers(given, output))
+        values if torch.is_tensor(values) else to_tensor(_numbers(values, output))
     )
-    check_scores(scores, output)
     rows, columns = scores.shape
+    if output == "logits":
+        scores = _with_padding_filled(scores)
+        check_not_probabilities(rows, columns, sum_to_one(scores))
     codes, distinct = factorize(_column(labels, "labels", rows))
-    names = list(given.columns) if isinstance(given, pd.DataFrame) else []
-    named = settings.classes or classes_in_names(names, distinct)
-    classes, positive = settle_classes(columns, distinct, named, settings.positive)
-    if columns == 1 and positive == 0:
-        classes, positive = classes[::-1], 1
+    check_scores(scores, output)
+    names = (
+        given.columns
+        if isinstance(given, pd.DataFrame)
+        else [given.name]
+        if isinstance(given, pd.Series)
+        else []
+    )
+    found = settle_classes(
+        columns,
+        distinct,
+        named=settings.classes,
+        score_names=list(names),
+        positive=settings.positive,
+    )
+    classes, positive = found.names, found.positive
     used = scores[:, positive, None] if columns == 2 else scores
     epsilon = settings.epsilon or epsilon_for(
         1 if output == "logits" else smallest_gap(used), output
@@ -136,13 +162,38 @@ def _predictions(
         weights = check_weights(
             _numbers(_column(weights, "weights", rows), "weights").astype(float)
         )
-    return Predictions(
-        scores,
-        ScoreSpec(output, classes, positive, epsilon),
-        encode_labels(codes, distinct, classes, allow_unknown=settings.unknown_labels == "wrong"),
-        weights,
-        None if clusters is None else cluster_keys(_column(clusters, "clusters", rows)),
+    spec = ScoreSpec(output, classes, positive, epsilon)
+    indices = encode_labels(
+        codes, distinct, classes, aliases=found.aliases, unknown=settings.unknown_labels
     )
+    if found.is_guess:
+        known = np.flatnonzero(indices >= 0)
+        known = known[:: stride_for(len(known), len(classes))]
+        check_class_order(to_array(scores[known]), indices[known], spec)
+    keys = None if clusters is None else cluster_keys(_column(clusters, "clusters", rows))
+    return Predictions(scores, spec, indices, weights, keys)
+
+
+def _joined(values: Any, rows: int | None = None) -> Any:
+    """Join a list of tensors or arrays: one for each batch, or one for each of `rows`."""
+    is_list = isinstance(values, list | tuple) and len(values) > 0
+    if not is_list or not isinstance(values[0], torch.Tensor | np.ndarray):
+        return values
+    parts = [to_array(part) if torch.is_tensor(part) else np.asarray(part) for part in values]
+    are_rows = parts[0].ndim == 0 or (parts[0].ndim == 1 and len(parts) == rows)
+    try:
+        return np.stack(parts) if are_rows else np.concatenate(parts)
+    except ValueError as error:
+        raise CalibmonError(f"The arrays in the list do not fit together: {error}") from None
+
+
+def _with_padding_filled(logits: torch.Tensor) -> torch.Tensor:
+    """Only scores that may be log-probabilities are brought to the host."""
+    if bool((logits[0] > 1e-6).any()):
+        return logits
+    given = to_array(logits)
+    filled = with_padding_filled(given)
+    return logits if filled is given else to_tensor(filled).to(logits.device)
 
 
 def _cut(name: str, values: Any) -> Any:
@@ -170,12 +221,17 @@ def _numbers(values: Any, name: str) -> Any:
 
 
 def _column(values: Any, name: str, rows: int) -> Any:
-    if torch.is_tensor(values):
+    if torch.is_tensor(values := _joined(values)):
         values = to_array(values)
     elif not isinstance(values, np.ndarray | pd.Series):
         values = np.asarray(values, dtype=object)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
+    if name == "labels" and values.ndim == 2 and len(values) == rows:
+        raise CalibmonError(
+            f"The labels have {values.shape[1]} columns. If they are one-hot, give their argmax. "
+            f"{MULTI_LABEL}"
+        )
     if values.shape != (rows,):
         raise CalibmonError(
             f"There are {rows:,} rows of scores, but the {name} have shape {values.shape}. "

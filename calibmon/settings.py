@@ -30,6 +30,9 @@ class Settings:
         (),
         "A column of scores, in the data or else in the model's answer; repeat it for each class.",
     )
+    params: dict[str, Any] | None = _setting(
+        None, "A parameter for the model's `predict`, as NAME=VALUE; repeatable."
+    )
     reference: Any = _setting(None, "Rows that the model was not trained on, to compare with.")
 
     features: tuple[str, ...] = _setting((), "An input column, if the model does not name them.")
@@ -48,8 +51,8 @@ class Settings:
     epsilon: float | None = _setting(
         None, "What stands for a probability of exactly 0 in a logarithm.", gt=0, lt=0.5
     )
-    unknown_labels: Literal["error", "wrong"] = _setting(
-        "error", "Refuse labels that the model does not know, or count them as wrong answers."
+    unknown_labels: Literal["error", "wrong", "ignore"] = _setting(
+        "error", "Refuse labels that the model does not know, count them as wrong, or ignore them."
     )
 
     bins: int = _setting(12, "The number of ECE bins.", ge=1, le=MAX_BINS)
@@ -130,7 +133,7 @@ PER_CALL = (
 # These decide what the stored scores and alarms mean, so they cannot change after init.
 FIXED = (
     *("scores", "features", "positive", "classes", "output", "epsilon", "unknown_labels"),
-    *("image_mean", "image_std", "false_alarm_rate"),
+    *("image_mean", "image_std", "false_alarm_rate", "params"),
 )
 
 
@@ -147,6 +150,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             raise CalibmonError(f"There is no setting {name!r}.{nearest(str(name), FIELDS)}")
         if value is not None and not _is_blank(value):
             values[name] = value if name == "reference" else _plain(value, name in REPEATABLE)
+    if "params" in values:
+        values["params"] = _as_mapping(values["params"])
     try:
         settings: Settings = _validator().validate_python(values)
     except ValidationError as error:
@@ -156,6 +161,16 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             f"The setting `{name}` cannot be {values[name]!r}. {fault['msg']}."
         ) from None
     return settings
+
+
+def _as_mapping(params: Any) -> Any:
+    """Turn the options' NAME=VALUE into what a file or a caller gives. The values stay text."""
+    params = [params] if isinstance(params, str) else params
+    if not isinstance(params, list | tuple):
+        return params or None
+    if not all("=" in str(pair) for pair in params):
+        raise CalibmonError(f"Give each of `params` as NAME=VALUE, not {list(params)}.")
+    return dict(str(pair).split("=", 1) for pair in params)
 
 
 def _is_blank(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Each kind of model, really logged: measured, recalibrated, registered and loaded back."""
 
+import json
 import re
 import warnings
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from torch import nn
 
 import calibmon
 from calibmon.serving.flavours.transformers import Transformers
+from calibmon.serving.usage import Usage
 from support import cli, evaluate, log_sklearn, needs_export, takes
 
 RANDOM = np.random.default_rng(0)
@@ -502,6 +504,9 @@ def test_flavour(client, name):
             np.where(found.probabilities == 1, 1 - epsilon, found.probabilities),
         )
     )
+    folder = mlflow.artifacts.download_artifacts("models:/m/2", dst_path="version")
+    floor = json.loads(next(Path(folder).rglob("correction.json")).read_text())["floor"]
+    logits = np.log(softmax(logits, axis=1) + floor) if floor else logits
     assert probabilities.to_numpy() == approx(
         softmax(logits / metrics["fitted_temperature"], axis=1), abs=1e-5
     )
@@ -575,7 +580,7 @@ def test_texts_are_padded_little_and_keep_their_order(tmp_path, monkeypatch, ran
     monkeypatch.chdir(tmp_path)
     texts = [" ".join(["word"] * count) for count in random.integers(1, 30, 320)]
     pipeline, masks = text_pipeline(pd.DataFrame({"text": texts})), []
-    flavour = Transformers(None, pipeline)
+    flavour = Transformers(None, pipeline, Usage())
     alone = [flavour.score([text], hidden=True) for text in texts[:20]]
     pipeline.model.register_forward_pre_hook(
         lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True

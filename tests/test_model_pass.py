@@ -60,7 +60,7 @@ class Watched:
         self.scorer = ModelScorer(model, self.settings)
         self.known, reference = self.rows(1500)
         found = self.run(reference, Job(0, builds_profile=True))
-        spec = settle_output_spec(self.scorer, found.first, found.score_stats, self.settings)
+        spec, _ = settle_output_spec(self.scorer, found.first, found.score_stats, self.settings)
         logits = spec.correction.uncorrected_logits(found.views.scores)
         profile, _ = fit_profile(found.views.view, logits, numeric_names(found.columns), None, 0)
         correction = spec.correction.then("platt", 0.5, (0.0, 0.3, -0.2, 0.1))

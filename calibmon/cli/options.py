@@ -16,6 +16,7 @@ CONFIG_FILE = Path("calibmon.toml")
 MODEL = (
     "model",
     "scores",
+    "params",
     "features",
     "positive",
     "classes",
@@ -64,7 +65,7 @@ def _arguments(name: str) -> dict[str, Any]:
         arguments["metavar"] = "NUMBER"
     if setting.type is bool:
         arguments["is_flag"] = True
-    return arguments | {"multiple": name in REPEATABLE}
+    return arguments | {"multiple": name in REPEATABLE or name == "params"}
 
 
 def gather(options: dict[str, Any], keeps_monitor: bool = False) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from calibmon.inputs.cells import CellReader, trimmed
 from calibmon.inputs.columns import Column, Header, InputSchema
 from calibmon.inputs.features import FeatureReader
 from calibmon.inputs.slices import edges_in
-from calibmon.inputs.table import TEXT, Name, Table, chunk_rows
+from calibmon.inputs.table import TEXT, Name, Table, chunk_rows, name_key
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import Spellings
@@ -91,11 +91,15 @@ class BatchReader:
             "were read with the known spelling of their category": self._features.respelled,
             "hold a category that has not been seen before": self._features.unseen,
         }
-        return self._notes + [
-            f"{count:,} cells of {name!r} {what}."
-            for what, by_name in counts.items()
-            for name, count in by_name.items()
-        ]
+        return (
+            self._notes
+            + list(self._features.notes)
+            + [
+                f"{count:,} cells of {name!r} {what}."
+                for what, by_name in counts.items()
+                for name, count in by_name.items()
+            ]
+        )
 
     def _match_inputs(
         self, header: Header, taken: set[int], sliced: set[int]
@@ -124,7 +128,11 @@ class BatchReader:
             raise CalibmonError(f"{self.table.name} has no columns left for the model's input.")
         for position in free:
             header.find(names[position])
-        return [(Column(names[position]), position) for position in free]
+        recorded = self._input_schema.recorded
+        return [
+            (Column(names[at]).with_categories_of(recorded.get(name_key(names[at]))), at)
+            for at in free
+        ]
 
     def _is_other_form_of_tensor(
         self, header: Header, columns: tuple[Column, ...], taken: set[int]

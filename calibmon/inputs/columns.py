@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from calibmon.errors import CalibmonError, listing, nearest
@@ -11,6 +11,7 @@ from calibmon.inputs.table import Name, Table, name_key
 Kind = Literal[
     "unknown", "number", "boolean", "text", "date", "tensor", "image", "image file", "other"
 ]
+CATEGORY = "category"  # a `dtype`: the model takes pandas' type, and `categories` are in its order
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Column:
     shape: tuple[int, ...] | None = None  # of a tensor or an image
     required: bool = True
     whole: bool = False  # the reference has no fractions here, so 3,500 means thousands
+
+    def with_categories_of(self, recorded: "Column | None") -> "Column":
+        """Add what the model's fitted parts record, unless its signature says otherwise."""
+        if recorded is not None and recorded.dtype == CATEGORY:
+            return replace(self, kind="unknown", dtype=CATEGORY)
+        if recorded is None or not recorded.categories or self.kind not in ("unknown", "text"):
+            return self
+        return replace(self, kind="text", categories=recorded.categories)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class InputSchema:
     takes_text: bool = False
     slice_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the reference's
     slice_edges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # likewise
+    recorded: Mapping[str, Column] = field(default_factory=dict)  # by the model; by `name_key`
 
 
 class Header:

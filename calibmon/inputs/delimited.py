@@ -29,6 +29,7 @@ from calibmon.inputs.table import (
 from calibmon.limits import MAX_LINE_BYTES
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _SAMPLE_BYTES = 50_000
 
 
@@ -66,6 +67,8 @@ def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -
     layouts = [_layout(lines, delimiter, expected) for delimiter in _DELIMITERS]
     _, delimiter, header, lines_above, rows_above = max(layouts, key=lambda layout: layout[0])
     names = unique_names(header)
+    # A single column's texts may hold any of the delimiters, and its numbers a decimal comma.
+    parted_by = delimiter if len(names) > 1 else _NO_DELIMITER
 
     def chunks() -> Iterator[pd.DataFrame]:
         ragged = _RaggedRows(delimiter)
@@ -77,7 +80,7 @@ def open_delimited(path: Path, expected: Sequence[Name], encoding: str | None) -
             encoding="utf8" if encoding.startswith(("utf-8", "ascii")) else encoding,
         )
         parse = pa.csv.ParseOptions(
-            delimiter=delimiter,
+            delimiter=parted_by,
             newlines_in_values=True,
             ignore_empty_lines=False,
             invalid_row_handler=ragged,
@@ -129,10 +132,14 @@ def _layout(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES * HEADER_SEARCH_ROWS))
     reader = csv.reader(lines, delimiter=delimiter)
     rows, line_ends = zip(*((row, reader.line_num) for row in reader), strict=True)
-    at = find_header(rows, expected)
+    at, keys = find_header(rows, expected), {name_key(name) for name in expected}
+    below = [row for row in rows[at:] if row]
+    # A few lines of a single column that hold the delimiter do not make a table.
+    if not header_score(rows[at], keys) and sum(len(row) == 1 for row in below) > len(below) / 5:
+        at = next(index for index, row in enumerate(rows) if row)
     header = rows[at]
     regular = sum(len(row) == len(header) for row in rows[at:]) if len(header) > 1 else 0
-    named = header_score(header, {name_key(name) for name in expected})
+    named = header_score(header, keys)
     return (
         (named, len(header) > 1, regular, len(header), delimiter == ";"),
         delimiter,

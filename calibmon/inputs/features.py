@@ -11,11 +11,14 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from calibmon.errors import listing
 from calibmon.inputs.cells import CellReader, as_text, trimmed
-from calibmon.inputs.columns import Column, InputSchema, Kind
+from calibmon.inputs.columns import CATEGORY, Column, InputSchema, Kind
 from calibmon.inputs.formats import tensor_column
-from calibmon.inputs.images import read_images
+from calibmon.inputs.images import describe_pixels, holds_whole_pixels, read_images, scaled_arrays
 from calibmon.inputs.table import TEXT, Table
+from calibmon.inputs.zones import in_own_zone
+from calibmon.serving.frames import category_text
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import MISSING_SPELLINGS, Spellings, spelling_key
@@ -30,20 +33,31 @@ class FeatureReader:
         self._table, self._cells, self._settings = table, cells, settings
         self.respelled: Counter[str] = Counter()
         self.unseen: Counter[str] = Counter()
+        self.notes: dict[str, None] = {}  # each once, in order
 
     def settle(
         self, column: Column, cells: pd.Series, input_schema: InputSchema, alone: bool
     ) -> Column:
         """The column with its kind known. `alone` says that it is the model's only one."""
+        if column.kind == "date" and column.dtype is None and types.is_datetime64_any_dtype(cells):
+            return replace(column, dtype=str(cells.dtype))
         if column.kind != "unknown":
             return column
         kind, shape = self._kind(cells), input_schema.shape
+        if column.dtype == CATEGORY or (cells.dtype == CATEGORY and kind in ("text", "other")):
+            return self._with_categories(column, cells, kind)
+        if kind == "date":
+            return self.settle(replace(column, kind=kind), cells, input_schema, alone)
         if alone and kind == "text" and input_schema.takes_image_files:
             return replace(column, kind="image file")
         if alone and input_schema.takes_text:
             return replace(column, kind="text")
         if alone and kind == "text" and shape is not None and len(shape) > 1:
             return replace(column, kind="image", shape=shape, dtype=input_schema.dtype)
+        if alone and kind == "tensor" and _may_be_pixels(cells.iloc[0], input_schema):
+            return replace(
+                column, kind=kind, shape=np.shape(cells.iloc[0]), dtype=input_schema.dtype
+            )
         if kind == "number" and column.dtype is None:
             numeric = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf"
             whole = not numeric and as_text(cells).dropna().str.fullmatch(r"\s*-?\d*\s*").all()
@@ -51,6 +65,26 @@ class FeatureReader:
                 column, kind=kind, dtype=str(cells.dtype) if numeric else "int64" if whole else None
             )
         return replace(column, kind=kind)
+
+    def _with_categories(self, column: Column, cells: pd.Series, kind: Kind) -> Column:
+        """Keep the order of the categories, since a model may know only their positions."""
+        if cells.dtype == CATEGORY:
+            known = cells.cat.categories
+        else:
+            values = self._cells.numbers(cells) if kind == "number" else trimmed(cells)
+            known = pd.Categorical(values).categories
+            guess = (
+                f"The model does not record the categories of {column.name!r}, so they are taken "
+                f"to be these, in this order: {listing(map(category_text, known))}. For others, "
+                "give a reference with pandas' category type, as a DataFrame or Parquet."
+            )
+            self.notes[guess] = None
+        kind = "text" if types.is_string_dtype(known) else "other"
+        if kind == "other" and not types.is_numeric_dtype(known):
+            return replace(column, kind=kind, dtype=None)
+        return replace(
+            column, kind=kind, dtype=CATEGORY, categories=tuple(map(category_text, known))
+        )
 
     def _kind(self, cells: pd.Series) -> Kind:
         first: Any = cells.dropna().iloc[0] if cells.count() else None
@@ -93,14 +127,38 @@ class FeatureReader:
                 text = self._text(column, cells)
                 return text.astype(_USUAL_TEXT) if text.dtype == TEXT else text
             case "date":
-                return cells if types.is_datetime64_any_dtype(cells) else self._cells.dates(cells)
-            case "tensor":
-                return tensor_column(self.tensors(cells))
-            case "image" | "image file":
-                if np.ndim(cells.iloc[0]):
-                    return tensor_column(self.tensors(cells))
+                return self._dates(column, cells)
+            case "image" | "image file" if not np.ndim(cells.iloc[0]):
+                if column.kind == "image":
+                    self.notes[describe_pixels(column, self._settings, are_files=True)] = None
                 return read_images(cells, column, self._table.folder, self._cells, self._settings)
+            case "tensor" | "image" | "image file":
+                return tensor_column(self._arrays(column, self.tensors(cells)))
+            case "other" if column.dtype == CATEGORY and cells.dtype != CATEGORY:
+                return pd.Categorical(self._numbers(replace(column, dtype="int64"), cells))
         return cells
+
+    def _dates(self, column: Column, cells: pd.Series) -> pd.Series:
+        """Give times the zone that the reference has, or else the one that they are written in."""
+        zone = (column.dtype or "").partition(", ")[2].removesuffix("]")
+        times = cells
+        if not types.is_datetime64_any_dtype(cells):
+            times = self._cells.dates(cells)
+            times = in_own_zone(times, cells) if zone or column.dtype is None else times
+        if not zone:
+            return times
+        return (
+            times.dt.tz_convert(zone) if times.dt.tz else times.dt.tz_localize(zone, "NaT", "NaT")
+        )
+
+    def _arrays(self, column: Column, values: Array) -> Array:
+        """Scale whole-number pixels as the settings say. Other arrays are ready as they are."""
+        settings, is_whole = self._settings, values.dtype.kind in "iu"
+        is_asked = bool(settings.image_mean or settings.image_std) and column.dtype != "uint8"
+        if is_asked or (is_whole and holds_whole_pixels(column)):
+            is_scaled = is_asked and is_whole
+            self.notes[describe_pixels(column, settings, False, is_scaled)] = None
+        return scaled_arrays(values, settings) if is_asked and is_whole else values
 
     def _numbers(self, column: Column, cells: pd.Series) -> Any:
         dtype = np.dtype(column.dtype or float)
@@ -163,6 +221,14 @@ class FeatureReader:
             )
 
 
+def _may_be_pixels(cell: Any, input_schema: InputSchema) -> bool:
+    """A network that takes whole numbers looks them up, or scales them itself."""
+    takes_floats = (input_schema.dtype or "float").startswith("float")
+    return (
+        takes_floats and isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.ndim > 1
+    )
+
+
 def _nested_lists(value: Any) -> Any:
     is_nested = isinstance(value, np.ndarray) and value.dtype == object
     return [_nested_lists(part) for part in value] if is_nested else value
@@ -175,7 +241,7 @@ def as_in_reference(columns: tuple[Column, ...], sample: pd.DataFrame) -> tuple[
         if column.kind == "number":
             values = sample[column.name].to_numpy(float, na_value=0)
             return replace(column, whole=bool((values == values.round()).all()))
-        if column.kind != "text":
+        if column.kind != "text" or column.dtype == CATEGORY:
             return column
         seen = set(as_text(sample[column.name]).dropna().unique())
         if len(seen) > min(_MOST_CATEGORIES, len(sample) / 2):  # free text

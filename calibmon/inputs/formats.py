@@ -21,6 +21,7 @@ from calibmon.inputs.table import (
     ARROW_TEXT,
     CHUNK_VALUES,
     HEADER_SEARCH_ROWS,
+    TEXT,
     Name,
     Table,
     chunk_rows,
@@ -68,6 +69,15 @@ def open_npz(path: Path) -> Table:
         )
     frame = pd.DataFrame({name: tensor_column(array) for name, array in arrays.items()})
     return replace(open_frame(frame, path.name), folder=path.parent)
+
+
+def open_image_folder(folder: Path, images: list[Path], target: str | None) -> Table:
+    """Make a row of each image. The subfolder that holds it is its label."""
+    paths = [image.relative_to(folder) for image in images]
+    frame = pd.DataFrame({"image": [path.as_posix() for path in paths]}, dtype=TEXT)
+    if target is not None:
+        frame[target] = pd.array([own.parts[0] if own.parent.name else None for own in paths], TEXT)
+    return replace(open_frame(frame, folder.name), folder=folder)
 
 
 def open_parquet(path: Path) -> Table:

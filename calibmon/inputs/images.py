@@ -19,6 +19,7 @@ from calibmon.stats.arrays import Array
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LONGEST_PATH = 1024
+_DEEP_PER_BYTE = 257  # 65,535 / 255
 _MOST_THREADS = 8  # each holds one image at its full size
 
 
@@ -55,25 +56,74 @@ def read_images(
 
 def _pixels(image: Image.Image, column: Column, settings: Settings) -> Array:
     shape = column.shape or ()
-    channels_first = len(shape) == 3 and shape[0] in _MODES and shape[2] not in _MODES
+    channels_first = channel_axis(shape) == -3
     sides = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]
     height, width, channels = sides
     if channels not in _MODES:
         raise CalibmonError(
             f"The model's input shape {shape} is not an image's. Give tensors in .npz."
         )
-    image = image.convert(_MODES[channels])
+    # Converting a grey image of 16 bits to 8 would clip it, not scale it.
+    is_deep = image.mode.startswith("I")
+    image = (
+        Image.fromarray(np.asarray(image, np.float32))
+        if is_deep
+        else image.convert(_MODES[channels])
+    )
     if min(height, width) > 0:
         image = image.resize((width, height), Image.Resampling.BILINEAR)
-    values = np.asarray(image).reshape(image.height, image.width, channels)
-    if column.dtype != "uint8":
-        if any(
-            len(given) not in (0, 1, channels)
-            for given in (settings.image_mean, settings.image_std)
-        ):
-            raise CalibmonError(f"Give `image_mean` and `image_std` one value, or {channels}.")
-        scaled = (values / 255 - (settings.image_mean or 0)) / (settings.image_std or 1)
-        values = scaled.astype(column.dtype or "float32")
-    if channels_first:
-        return values.transpose(2, 0, 1)
-    return values[:, :, 0] if len(shape) == 2 else values
+    values = np.asarray(image).reshape(image.height, image.width, -1)
+    if is_deep:
+        values = np.repeat(values / _DEEP_PER_BYTE, channels, axis=2)
+        values[:, :, 3:] = 255
+    values = values.transpose(2, 0, 1) if channels_first else values
+    values = values[:, :, 0] if len(shape) == 2 else values
+    if column.dtype == "uint8":
+        return values.round().astype(np.uint8)
+    scaled = scaled_pixels(values[None] / 255, settings.image_mean, settings.image_std)[0]
+    return scaled.astype(column.dtype or "float32")
+
+
+def channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Return which axis of an image holds its channels, counted from the end."""
+    if len(shape) != 3:
+        return None
+    return -3 if shape[0] in _MODES and shape[2] not in _MODES else -1
+
+
+def scaled_pixels(images: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
+    """Normalise images whose pixels run from 0 to 1."""
+    axis = channel_axis(images.shape[1:])
+    channels = 1 if axis is None else images.shape[axis]
+    if any(len(given) not in (0, 1, channels) for given in (mean, std)):
+        raise CalibmonError(f"Give `image_mean` and `image_std` one value, or {channels}.")
+    layout = (-1, 1, 1) if axis == -3 else (-1,)
+    return (images - np.reshape(mean or 0, layout)) / np.reshape(std or 1, layout)
+
+
+def scaled_arrays(images: Array, settings: Settings) -> Array:
+    brightest = 255 * _DEEP_PER_BYTE if images.dtype == np.uint16 else 255
+    unit = images.astype(np.float32) / brightest
+    return scaled_pixels(unit, settings.image_mean, settings.image_std).astype(np.float32)
+
+
+def holds_whole_pixels(column: Column) -> bool:
+    """Say whether a column's arrays came as bytes, for a model that takes floats."""
+    return column.kind == "tensor" and column.shape is not None
+
+
+def describe_pixels(
+    column: Column, settings: Settings, are_files: bool, is_scaled: bool = True
+) -> str:
+    done = "were resized to the model's shape and" if are_files else "were"
+    if not is_scaled or column.dtype == "uint8":
+        return f"The pixels of {column.name!r} {done} given to the model unscaled."
+    mean, std = (
+        ", ".join(f"{value:g}" for value in own)
+        for own in (settings.image_mean or (0,), settings.image_std or (1,))
+    )
+    is_set = settings.image_mean or settings.image_std
+    normalised = (
+        f"then normalised with mean {mean} and std {std}" if is_set else "and not normalised"
+    )
+    return f"The pixels of {column.name!r} {done} scaled from 0 to 1, {normalised}."

@@ -30,6 +30,7 @@ _DELIMITED = {".csv", ".tsv", ".txt", ".tab"}
 _JSON_LINES = {".jsonl", ".ndjson"}
 _PARQUET = {".parquet", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
+_IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 TEXT_ENDINGS = _DELIMITED | _JSON_LINES
 _ENDINGS = TEXT_ENDINGS | _PARQUET | _WORKBOOKS | {".npz"}
 _DAMAGE = (pa.ArrowException, CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError)
@@ -127,10 +128,15 @@ class Source:
         if isinstance(self.data, pd.DataFrame):
             return formats.open_frame(self.data, self.name)
         path, ending = self.data, _ending(self.data)
+        if path.is_dir() and _is_image_folder(path):
+            images = [file for file in _data_files(path, "**/*") if _ending(file) in _IMAGES]
+            return formats.open_image_folder(path, sorted(images), settings.target)
         if path.is_dir() and not any(
             _ending(file) in _PARQUET for file in _data_files(path, "**/*")
         ):
-            raise CalibmonError(f"The folder {self.name} holds no Parquet files. Name one file.")
+            raise CalibmonError(
+                f"The folder {self.name} is neither Parquet nor images. Name one file."
+            )
         if path.is_dir() or ending in _PARQUET:
             return formats.open_parquet(path)
         if ending in _JSON_LINES:
@@ -229,7 +235,7 @@ def skipped_in(path: Path) -> list[Path]:
 
 
 def _is_one_batch(path: Path) -> bool:
-    return not path.is_dir() or _is_parquet_dataset(path)
+    return not path.is_dir() or _is_parquet_dataset(path) or _is_image_folder(path)
 
 
 def _is_batch(entry: Path) -> bool:
@@ -251,6 +257,14 @@ def _is_parquet_dataset(folder: Path) -> bool:
     is_part = (name.startswith(("part-", "part.", "_")) or "=" in name for name in names)
     marked = _ending(folder) in _PARQUET or "_SUCCESS" in names or all(is_part)
     return marked and any(_ending(file) in _PARQUET for file in _data_files(folder, "**/*"))
+
+
+def _is_image_folder(folder: Path) -> bool:
+    """Images beside a table are that table's, and no batch of their own."""
+    if any(_is_batch(entry) and _ending(entry) != ".txt" for entry in _entries(folder)):
+        return False
+    endings = set(map(_ending, _data_files(folder, "*") + _data_files(folder, "*/*")))
+    return bool(endings & _IMAGES) and not endings & _PARQUET
 
 
 def _data_files(folder: Path, pattern: str) -> list[Path]:

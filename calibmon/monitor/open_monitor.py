@@ -107,7 +107,9 @@ class OpenMonitor:
         if (key := (run_id, settings.device, settings.chunk_rows)) not in self._loaded.models:
             ref = self.baseline(run_id).model
             model = models.load_same(self.client, ref) if ref else None
-            self._loaded.models = {key: (model, scorer_for(model, settings))}
+            scorer = scorer_for(model, settings)
+            scorer.use_columns(self.baseline(run_id).columns)
+            self._loaded.models = {key: (model, scorer)}
         return self._loaded.models[key]
 
     def settings(self, run_id: str) -> Settings:

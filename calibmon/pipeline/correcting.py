@@ -33,7 +33,6 @@ from calibmon.scoring.records import (
 from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
 from calibmon.scratch import scratch
-from calibmon.serving.correction import Correction
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array, device_for_sums
@@ -41,12 +40,12 @@ from calibmon.stats.classes import UNLABELLED
 from calibmon.store import models, registry
 from calibmon.store.formats import HELD_OUT_FILE
 from calibmon.store.models import LoadedModel
-from calibmon.store.packaging import probabilities_of, save_corrected
+from calibmon.store.packaging import save_corrected
+from calibmon.store.rehearsal import rehearse
 from calibmon.store.runs import Run
 from calibmon.store.tracking import connect
 
 VERSION_TAG = "calibmon.registered_version"
-_CHECKED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -250,25 +249,10 @@ def _register(
 
         def save(identity: dict[str, Any]) -> Path:
             profile = rows.profile if settings.abstain else None
-            saved = save_corrected(folder, model, correction, flavour, profile, identity)
-            _check_loaded_back(saved, correction, rows)
+            usage = replace(flavour.usage, threshold=rows.output_spec.score_spec.own_threshold)
+            saved = save_corrected(folder, model, correction, flavour, usage, profile, identity)
+            rehearse(saved, correction, rows.scorer, rows.sample)
             return saved
 
         summary = Document(f"{model.ref}, recalibrated by calibmon", verdict=[evaluation.reason])
         return name, *registry.register(run, name, save, tags, as_markdown(summary))
-
-
-def _check_loaded_back(saved: Path, correction: Correction, rows: CalibrationSet) -> None:
-    features, scores = rows.sample.features.iloc[:_CHECKED_ROWS], rows.sample.scores[:_CHECKED_ROWS]
-    try:
-        answer = probabilities_of(saved, features, str(rows.scorer.device))
-    except Exception as error:  # It runs the user's model.
-        raise Refused(
-            f"The version could not be loaded back and run: {type(error).__name__}: {error}"
-        ) from error
-    gap = float(np.abs(answer - correction.probabilities(scores)).max())
-    if not gap <= rows.scorer.tolerance(scores):
-        raise Refused(
-            "Loaded back, the version's probabilities differ from the judged ones by up to "
-            f"{gap:.2g}. Check that the model gives the same answer each time."
-        )

@@ -14,11 +14,11 @@ from calibmon.inputs.columns import InputSchema
 from calibmon.inputs.sources import Named, Readable
 from calibmon.inputs.table import Table
 from calibmon.scoring.model_pass import Job, ScoringOutput, run_model
-from calibmon.scoring.output_spec import settle_output_spec
-from calibmon.scoring.records import Records, check_records, column_names
+from calibmon.scoring.records import Records, column_names
 from calibmon.scoring.row_keys import KeyedChunks, RowFilter, RowKeys
 from calibmon.scoring.row_times import RowTimes
 from calibmon.scoring.scorer import ModelScorer, Scorer
+from calibmon.scoring.settling import settle
 from calibmon.scoring.summarising import HeldRows
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline
@@ -133,18 +133,17 @@ def score(
     held = HeldRows(device_for_sums(scorer.device))
     output = run_model(reader, chunks, scorer, job, path, held)
     where = table.locate("{}")
+    notes = reader.notes + output.notes
     if against is None:
-        assert output.score_stats is not None
-        seen = replace(output.score_stats, labels=output.score_stats.labels | other_labels)
-        spec = settle_output_spec(scorer, output.first, seen, settings)
-        check_records(path, spec, where)
+        spec, found = settle(scorer, output, other_labels, path, where, settings)
+        notes += found
     records = Records(path, spec, device_for_sums(scorer.device), where)
     keys = RowKeys.read(path, spec, keyed.hashes()) if keyed else None
     return ScoredRows(
         source,
         StoredRows.of(records, keys, summaries=output.summaries, held=held),
         output,
-        reader.notes,
+        notes,
         str(scorer.device),
         slice_edges=reader.slice_edges,
     )

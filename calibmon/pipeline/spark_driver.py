@@ -170,7 +170,7 @@ class SparkScoring:
             source,
             stored.clustered(self._settings.cluster is not None),
             total.output,
-            sorted(total.notes),
+            sorted(total.notes) + total.output.notes,
             f"{total.device} on Spark",
             FileRef(run.id, PARTS),
         )

@@ -12,7 +12,7 @@ from calibmon.inputs.sources import Source
 from calibmon.inputs.table import TEXT
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.settings import Settings
-from calibmon.stats.classes import UNLABELLED, encode_labels, factorize
+from calibmon.stats.classes import UNLABELLED
 
 
 def read_labels(source: Source, settings: Settings, output_spec: OutputSpec) -> pd.Series:
@@ -41,12 +41,7 @@ def read_labels(source: Source, settings: Settings, output_spec: OutputSpec) -> 
     def locate(position: int) -> str:
         return table.locate(rows["row"].iloc[position])
 
-    rows["class"] = encode_labels(
-        *factorize(rows["label"]),
-        score_spec.classes,
-        allow_unknown=output_spec.unknown_labels == "wrong",
-        locate=locate,
-    )
+    rows["class"] = output_spec.encode(rows["label"], locate)
     rows = rows[rows["class"] != UNLABELLED].drop_duplicates(["id", "class"])
     if (bad := rows["id"].isna() | rows["id"].duplicated()).any():
         position = int(np.argmax(bad))

@@ -62,6 +62,15 @@ class ScoringOutput:
     summaries: dict[Group, Summary] | None = None  # of the corrected scores, if `Job` asks
     inputs: InputSummary | None = None  # where there is a profile of the inputs
     kept: KeptRows | None = None  # where rows have labels, or `Job` asks
+    cut_texts: int = 0
+
+    @property
+    def notes(self) -> list[str]:
+        note = (
+            f"{self.cut_texts:,} texts are longer than the model takes, so MLflow would refuse to "
+            "serve them. Their start was scored. Log the model with `truncation` in `model_config`."
+        )
+        return [note] if self.cut_texts else []
 
     def __add__(self, other: "ScoringOutput") -> "ScoringOutput":
         tables = [table for table in (self.ood_rows, other.ood_rows) if table is not None]
@@ -74,6 +83,7 @@ class ScoringOutput:
             summaries=add(self.summaries, other.summaries),
             inputs=add(self.inputs, other.inputs),
             kept=add(self.kept, other.kept),
+            cut_texts=self.cut_texts + other.cut_texts,
         )
 
 
@@ -163,6 +173,7 @@ class _Steps:
             self._summariser = Summariser(job.output_spec.correction, job.options, held)
 
     def stage(self, batch: Chunk) -> tuple[Chunk, torch.Tensor | None]:
+        self._scorer.use_columns(self._reader.columns)
         return batch, self._scorer.stage(batch)
 
     def answers(self, batches: Iterable[tuple[Chunk, torch.Tensor | None]]) -> Iterator[_Answered]:
@@ -186,7 +197,9 @@ class _Steps:
         if answered.finished is not None:
             answered.finished.synchronize()
         scores = as_score_matrix(answer.scores)
-        scored = Scored(to_array(answer.scores), answer.output, answer.names)
+        scored = Scored(
+            to_array(answer.scores), answer.output, answer.names, None, answer.cut_texts
+        )
         table = record_table(batch.facts, scored.scores)
         output = output_spec.score_spec.output if output_spec else "logits"
         check_scores(scores, output, locator(table, self._where))
@@ -235,6 +248,7 @@ class _Steps:
             None,
             inputs=self._job.inputs.summarise(batch.features) if self._job.inputs else None,
             kept=self._kept(batch, scored.scores, keys),
+            cut_texts=scored.cut_texts,
         )
         self._total = add(self._total, part)
         return table

@@ -1,8 +1,9 @@
 """How a model's scores and labels are to be read. It is settled once, on all the rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
+import pandas as pd
 import torch
 
 from calibmon.errors import UnscorableModel
@@ -10,24 +11,51 @@ from calibmon.scoring.scorer import Scorer
 from calibmon.serving.answers import LABELS_ONLY
 from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.base import Scored
+from calibmon.serving.flavours.transformers import Transformers
 from calibmon.settings import Settings
-from calibmon.stats.classes import Label, classes_in_names, settle_classes, spelling_key
+from calibmon.stats.arrays import Array
+from calibmon.stats.classes import (
+    Classes,
+    Label,
+    Locate,
+    UnknownLabels,
+    by_position,
+    encode_labels,
+    factorize,
+    numbered,
+    settle_classes,
+    spelling_key,
+)
 from calibmon.stats.predictions import Output, ScoreSpec
-from calibmon.stats.validation import epsilon_for, first_row_not_summing_to_one, smallest_gap
+from calibmon.stats.validation import (
+    TELLING_ROWS,
+    check_not_probabilities,
+    epsilon_for,
+    smallest_gap,
+    sum_to_one,
+)
 
 
 @dataclass(frozen=True)
 class OutputSpec:
     score_spec: ScoreSpec  # of the uncorrected scores
     correction: Correction  # its method is "none" for a model that calibmon did not register
-    unknown_labels: Literal["error", "wrong"]
+    unknown_labels: UnknownLabels
+    aliases: tuple[Label, ...] = ()  # what the labels call the classes, if not by their names
 
     @property
     def served_spec(self) -> ScoreSpec:
-        return (
-            self.score_spec
-            if self.correction.method == "none"
-            else replace(self.score_spec, output="logits")
+        is_corrected = self.correction.method != "none"
+        return self.score_spec.after(self.correction) if is_corrected else self.score_spec
+
+    def encode(self, labels: pd.Series, locate: Locate = by_position) -> Array:
+        """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
+        return encode_labels(
+            *factorize(labels),
+            self.score_spec.classes,
+            aliases=self.aliases,
+            unknown=self.unknown_labels,
+            locate=locate,
         )
 
 
@@ -35,6 +63,7 @@ class OutputSpec:
 class ScoreStats:
     """What some rows show of a model's scores and labels. Adds up over chunks."""
 
+    rows: int
     lowest: float
     highest: float
     sum_to_one: bool
@@ -49,10 +78,11 @@ class ScoreStats:
         in_range, wide = lowest >= 0 and highest <= 1, scores.shape[1] > 1
         columns = scores.split(1, dim=1) if scores.shape[1] == 2 else [scores]
         return cls(
+            len(scores),
             lowest,
             highest,
-            in_range and first_row_not_summing_to_one(scores) is None,
-            wide and highest <= 0 and bool((scores.logsumexp(1).abs() < 1e-3).all()),
+            sum_to_one(scores),
+            wide and highest <= 0 and bool((scores.logsumexp(1).abs() < 1e-2).all()),
             bool((scores == scores.round()).all()),
             tuple(smallest_gap(part) if in_range else 1.0 for part in columns),
             labels,
@@ -60,6 +90,7 @@ class ScoreStats:
 
     def __add__(self, other: "ScoreStats") -> "ScoreStats":
         return ScoreStats(
+            self.rows + other.rows,
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
             self.sum_to_one and other.sum_to_one,
@@ -72,62 +103,84 @@ class ScoreStats:
 
 def settle_output_spec(
     scorer: Scorer, first: Scored, score_stats: ScoreStats, settings: Settings
-) -> OutputSpec:
-    """`first` is any chunk's answer, for what the model itself says about its scores."""
-    columns, labels = first.scores.shape[1], sorted(score_stats.labels)
-    known = scorer.correction
-    own = known.classes if known else scorer.flavour.classes if scorer.flavour else None
-    # `classes` can rename a model's classes, but the model knows the order of its own names.
-    is_reordering = own and set(map(spelling_key, own)) == set(map(spelling_key, settings.classes))
-    named = (own if is_reordering else settings.classes or own) or classes_in_names(
-        first.names, labels
+) -> tuple[OutputSpec, bool]:
+    """Return the spec, and whether the order of its classes is a guess.
+
+    `first` is any chunk's answer, for what the model itself says about its scores.
+    """
+    columns, known = first.scores.shape[1], scorer.correction
+    if known is None:
+        output = _output(scorer, first, score_stats, settings)
+    else:
+        output = "logits" if known.output == "logits" else "probabilities"
+    found = _classes(scorer, first, sorted(score_stats.labels), settings)
+    classes, positive = found.names, found.positive
+    if known is None:
+        gap = score_stats.gaps[positive if positive is not None and columns == 2 else 0]
+        epsilon = settings.epsilon or epsilon_for(gap, output)
+        normalised = output == "logits" and score_stats.exponentials_sum_to_one
+        known = Correction(output, classes, positive, epsilon, normalised)
+    score_spec, correction = (
+        ScoreSpec(output, classes, positive, known.epsilon),
+        replace(known, classes=classes),
     )
-    asked = settings.positive
-    if asked is None and known is not None and known.positive is not None and named:
-        asked = named[known.positive]
-    if named is None and columns == 1 and scorer.flavour is not None:
-        named = _numbered(labels)
-    classes, positive = settle_classes(columns, labels, named or None, asked)
-    if columns == 1 and positive == 0 and scorer.flavour is None:
-        classes, positive = classes[::-1], 1  # a saved column is the positive class's score
-    if known is not None:
-        output: Output = "logits" if known.output == "logits" else "probabilities"
-        return OutputSpec(
-            ScoreSpec(output, classes, positive, known.epsilon),
-            replace(known, classes=classes),
-            settings.unknown_labels,
-        )
-    output = _output(scorer, first, score_stats, settings)
-    gap = (
-        score_stats.gaps[positive] if positive is not None and columns == 2 else score_stats.gaps[0]
-    )
-    epsilon = settings.epsilon or epsilon_for(gap, output)
-    normalised = output == "logits" and score_stats.exponentials_sum_to_one
-    correction = Correction(output, classes, positive, epsilon, normalised)
     return OutputSpec(
-        ScoreSpec(output, classes, positive, epsilon), correction, settings.unknown_labels
+        score_spec, correction, settings.unknown_labels, found.aliases
+    ), found.is_guess
+
+
+def _classes(scorer: Scorer, first: Scored, labels: list[str], settings: Settings) -> Classes:
+    flavour, known, positive = scorer.flavour, scorer.correction, settings.positive
+    named: Sequence[Label] = settings.classes
+    own: Sequence[Label] = (flavour.classes if flavour else None) or ()
+    given = known.classes if known else first.names if isinstance(flavour, Transformers) else ()
+    if len(given) > 1:
+        if not named or set(map(spelling_key, named)) == set(map(spelling_key, given)):
+            named = given
+        if isinstance(flavour, Transformers) and known is None:
+            own = numbered(given, labels)
+    if positive is None and known is not None and known.positive is not None:
+        positive = named[known.positive]
+    return settle_classes(
+        first.scores.shape[1],
+        labels,
+        named=named,
+        own=own,
+        score_names=first.names,
+        positive=positive,
+        is_saved=flavour is None,
     )
-
-
-def _numbered(labels: list[str]) -> tuple[Label, ...] | None:
-    """A model's single output scores class 1, whichever class the user calls positive."""
-    if not {spelling_key(label) for label in labels} <= {"0", "1"}:
-        return None
-    return settle_classes(1, labels, None, None)[0] if labels else None
 
 
 def _output(scorer: Scorer, first: Scored, score_stats: ScoreStats, settings: Settings) -> Output:
+    columns = first.scores.shape[1]
+    if settings.output == "logits":
+        check_not_probabilities(score_stats.rows, columns, score_stats.sum_to_one)
     if settings.output != "auto":
         return settings.output
+    if columns == 1 and score_stats.whole_numbers:
+        _refuse_labels(scorer, first, score_stats)
     if first.output is not None:
         return "logits" if first.output == "logits" else "probabilities"
-    is_one_model_column = scorer.flavour is not None and first.scores.shape[1] == 1
-    if is_one_model_column and score_stats.whole_numbers and score_stats.lowest >= 0:
-        raise UnscorableModel(f"{LABELS_ONLY} If its 0s and 1s are probabilities, set `output`.")
     if score_stats.sum_to_one:
         return "probabilities"
+    if score_stats.exponentials_sum_to_one:
+        return "logits"
     # Otherwise only a network's scores, or a model's that go well below 0, are taken for logits.
     # A saved -1 or a 1.3 is more often a fault, and checking them as probabilities names it.
     is_network = scorer.flavour is not None and scorer.flavour.is_network
     goes_negative = scorer.flavour is not None and score_stats.lowest < -0.01
     return "logits" if is_network or goes_negative else "probabilities"
+
+
+def _refuse_labels(scorer: Scorer, first: Scored, score_stats: ScoreStats) -> None:
+    """Refuse a single column of whole numbers that are predicted labels."""
+    cure = "If its 0s and 1s are probabilities, set `output`."
+    if scorer.flavour is not None and first.output is None and score_stats.lowest >= 0:
+        raise UnscorableModel(f"{LABELS_ONLY} {cure}")
+    are_few = score_stats.highest - score_stats.lowest <= max(len(score_stats.labels), 2)
+    if scorer.flavour is None and are_few and score_stats.rows >= TELLING_ROWS:
+        raise UnscorableModel(
+            "The column of scores holds labels only, and calibration needs scores. Save the "
+            f"model's probabilities. {cure}"
+        )

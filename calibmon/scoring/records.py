@@ -19,7 +19,7 @@ from calibmon.inputs.row_hashes import mixed, text_keys
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.serving.versions import FORMAT_VERSION, check_version
 from calibmon.stats.arrays import Array, to_tensor
-from calibmon.stats.classes import Locate, encode_labels, factorize
+from calibmon.stats.classes import Locate
 from calibmon.stats.corrected import corrected
 from calibmon.stats.grouping import as_groups
 from calibmon.stats.predictions import Predictions, ScoreSpec, Sum, add_up
@@ -107,12 +107,7 @@ def locator(table: pa.Table, where: str) -> Locate:
 
 def labels_in(table: pa.Table, output_spec: OutputSpec, where: str = "row {}") -> Array:
     """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
-    return encode_labels(
-        *factorize(table["label"].to_pandas()),
-        output_spec.score_spec.classes,
-        allow_unknown=output_spec.unknown_labels == "wrong",
-        locate=locator(table, where),
-    )
+    return output_spec.encode(table["label"].to_pandas(), locator(table, where))
 
 
 def without_labels(table: pa.Table, rows: Array) -> pa.Table:

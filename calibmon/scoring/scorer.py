@@ -1,7 +1,7 @@
 """A model, ready to score batches on a device."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +12,12 @@ import torch
 
 from calibmon.errors import CalibmonError, UnscorableModel
 from calibmon.inputs.batches import Chunk
-from calibmon.inputs.columns import Column, InputSchema
+from calibmon.inputs.columns import CATEGORY, Column, InputSchema
 from calibmon.inputs.formats import values_per_row
 from calibmon.scoring.device import resolve_device
 from calibmon.scoring.input_schema import input_schema_of
 from calibmon.scoring.network import ChunkedRunner, halving
+from calibmon.scoring.params import checked_params
 from calibmon.scoring.staging import stacked, uploaded
 from calibmon.serving.answers import NoScores
 from calibmon.serving.correction import Correction
@@ -25,6 +26,8 @@ from calibmon.serving.flavours.base import BadShape, Flavour, Scored
 from calibmon.serving.flavours.pytorch import PyTorch, widened
 from calibmon.serving.flavours.transformers import Transformers
 from calibmon.serving.model import read_correction
+from calibmon.serving.padding import with_padding_filled
+from calibmon.serving.usage import Usage
 from calibmon.serving.views import fold
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array, to_tensor
@@ -38,6 +41,7 @@ class Answer:
     output: str | None
     names: list[Any]
     hidden: Any  # an array, a sparse matrix, a tensor or None
+    cut_texts: int = 0
 
 
 class Scorer:
@@ -53,9 +57,11 @@ class Scorer:
 
     def score(self, batch: Chunk, hidden: bool) -> Scored:
         assert batch.scores is not None
-        return Scored(
-            batch.scores, names=list(self.saved) if batch.scores.shape[1] == len(self.saved) else []
-        )
+        names = list(self.saved) if batch.scores.shape[1] == len(self.saved) else []
+        return Scored(with_padding_filled(batch.scores), names=names)
+
+    def use_columns(self, columns: Sequence[Column]) -> None:
+        """Take note of the input columns, as the reference has settled them."""
 
     def rows_at_once(self, batch: Chunk) -> int:
         """Say up to how many rows chunks like this one are worth joining."""
@@ -68,7 +74,9 @@ class Scorer:
     def answer(self, batch: Chunk, staged: torch.Tensor | None, hidden: bool) -> Answer:
         """Score a batch, from what `stage` made of it. The device may still be at work."""
         scored = self.score(batch, hidden)
-        return Answer(to_tensor(scored.scores), scored.output, scored.names, scored.hidden)
+        return Answer(
+            to_tensor(scored.scores), scored.output, scored.names, scored.hidden, scored.cut_texts
+        )
 
     def tolerance(self, scores: Array) -> float:
         """By how much a probability may differ between two runs: rounding depends on the batch."""
@@ -91,11 +99,13 @@ class ModelScorer(Scorer):
 
     def __init__(self, model: Any, settings: Settings, wrapper: Path | None = None) -> None:
         super().__init__(settings)
-        self.saved, score_keys = (), settings.scores
-        if wrapper is not None:
-            self.correction, score_keys = read_correction(wrapper)
+        self.saved = ()
+        if wrapper is None:
+            usage = Usage(settings.scores, checked_params(model, settings.params))
+        else:
+            self.correction, usage = read_correction(wrapper)
         try:
-            self.flavour = flavour = flavour_of(model, score_keys)
+            self.flavour = flavour = flavour_of(model, usage)
         except NoScores as reason:
             raise UnscorableModel(str(reason)) from None
         self.input_schema = input_schema_of(flavour, settings.features)
@@ -108,6 +118,17 @@ class ModelScorer(Scorer):
             flavour.batch_rows = settings.chunk_rows or flavour.batch_rows
             flavour.raw.model.to(self.device).eval()
             flavour.raw.device = self.device
+
+    def use_columns(self, columns: Sequence[Column]) -> None:
+        flavour = self.flavour
+        # Behind a signature a model is served plain values, unless it is a booster that is not.
+        categories = {
+            str(column.name): list(column.categories or ())
+            for column in columns
+            if column.dtype == CATEGORY
+            and (flavour.schema is None or str(column.name) in flavour.category_columns)
+        }
+        flavour.usage = replace(flavour.usage, categories=categories | flavour.usage.categories)
 
     def score(self, batch: Chunk, hidden: bool) -> Scored:
         with _failures_explained(batch):

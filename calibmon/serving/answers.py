@@ -1,13 +1,13 @@
 """Finding the scores in whatever a model answers, and putting corrected ones in their place."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .correction import Array, Correction
+from .correction import Array, Correction, log_softmax, softmax
 
 
 class NoScores(Exception):
@@ -59,12 +59,12 @@ def choose_scores(candidates: Sequence[Any], is_ordered: bool) -> Any:
 def find_scores(answer: Any, rows: int, keys: Sequence[str] = ()) -> Found | None:
     """`keys` chooses among the answer's columns or entries."""
     if _is_records(answer):
-        inner = find_scores(pd.DataFrame(answer), rows, keys)
+        inner = find_scores(_as_frame(answer), rows, keys)
         if inner is None:
             return None
         return Found(
             inner.scores,
-            lambda new: inner.rebuild(new).to_dict("records"),
+            lambda new: _as_records(inner.rebuild(new), answer),
             inner.names,
             inner.output,
         )
@@ -73,17 +73,99 @@ def find_scores(answer: Any, rows: int, keys: Sequence[str] = ()) -> Found | Non
     return _in_array(answer, rows)
 
 
-def correct_answer(answer: Any, found: Found, correction: Correction) -> Any:
+def correct_answer(answer: Any, found: Found, correction: Correction, moves_labels: bool) -> Any:
     """The answer with its scores corrected, and whatever else in it follows from them."""
     corrected = found.rebuild(correction.in_form_of(found.scores))
-    if _is_records(corrected):
-        return _update_rest(pd.DataFrame(corrected), found, correction).to_dict("records")
+    return _with_rest_updated(corrected, found, correction, moves_labels)
+
+
+def correct_other_answer(
+    answer: Any, scores: Array, correction: Correction, moves_labels: bool
+) -> Any:
+    """Correct an answer that holds only what follows from `scores`: labels, or another spelling."""
+    found = find_scores(answer, len(scores))
+    before, after = correction.uncorrected_logits(scores), correction.logits(scores)
+    if found is not None and (
+        spell := spelling_of(found.scores, probabilities_in(scores, correction))
+    ):
+        corrected = found.rebuild(spell(after).astype(found.scores.dtype))
+        return _with_rest_updated(
+            corrected, replace(found, scores=scores), correction, moves_labels
+        )
+    if found is not None and (found.scores != found.scores.round()).any():
+        raise ValueError(
+            "With these parameters the model gives other scores than those that were calibrated. "
+            "Leave the parameters out, or recalibrate with them in the setting `params`."
+        )
+    if _is_records(answer) or isinstance(answer, pd.DataFrame | Mapping | tuple):
+        return _with_rest_updated(answer, Found(scores, np.asarray), correction, moves_labels)
+    if not moves_labels:
+        return answer
+    return relabel(answer, before.argmax(1), after.argmax(1), correction.classes)
+
+
+def probabilities_in(scores: Array, correction: Correction) -> Array:
+    """Return a model's own probabilities, a column per class, with no 0 or 1 clipped."""
+    if correction.output == "logits":
+        return softmax(correction.uncorrected_logits(scores))
+    return np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
+
+
+def spelling_of(
+    given: Array, probabilities: Array, tolerance: float = 1e-4
+) -> Callable[[Array], Array] | None:
+    """If `given` spells these probabilities, return the function that spells logits likewise."""
+    is_single, given = given.shape[1] == 1, given.astype(np.float64)
+    wanted = slice(1, None) if is_single else slice(None)
+    if given.shape != probabilities[:, wanted].shape:
+        return None
+    with np.errstate(all="ignore"):
+        from_logits = softmax(np.hstack([0 * given, given]) if is_single else given)[:, wanted]
+        readings: list[tuple[Array, Callable[[Array], Array]]] = [
+            (given, lambda logits: softmax(logits)[:, wanted]),
+            (np.exp(given), lambda logits: log_softmax(logits)[:, wanted]),
+            (from_logits, lambda logits: np.diff(logits) if is_single else logits),
+        ]
+    for read, spell in readings:
+        if np.allclose(read, probabilities[:, wanted], rtol=0, atol=tolerance):
+            return spell
+    return None
+
+
+def parts_beside_scores(answer: Any, rows: int) -> list[Any]:
+    """Return the parts of an answer that may be its labels."""
+    answer = _as_frame(answer) if _is_records(answer) else answer
     is_compound = isinstance(answer, pd.DataFrame | Mapping | tuple)
-    return _update_rest(corrected, found, correction) if is_compound else corrected
+    parts = map(np.asarray, parts_of(answer).values() if is_compound else [answer])
+    return [part.ravel() for part in parts if part.size == rows]
 
 
 def _is_records(answer: Any) -> bool:
-    return isinstance(answer, list) and bool(answer) and isinstance(answer[0], Mapping)
+    """A pyfunc with type hints may answer with pydantic objects in place of dictionaries."""
+    first = answer[0] if isinstance(answer, list) and answer else None
+    return isinstance(first, Mapping) or hasattr(first, "model_dump")
+
+
+def _as_frame(records: list[Any]) -> pd.DataFrame:
+    return pd.DataFrame([each if isinstance(each, Mapping) else dict(each) for each in records])
+
+
+def _as_records(frame: pd.DataFrame, originals: list[Any]) -> list[Any]:
+    """A frame gives every row every key and makes NaN of None, which this undoes."""
+    records = []
+    for original, row in zip(originals, frame.to_dict("records"), strict=True):
+        own = {key: value if value is None else row[key] for key, value in dict(original).items()}
+        records.append(own if isinstance(original, Mapping) else original.model_copy(update=own))
+    return records
+
+
+def _with_rest_updated(
+    answer: Any, found: Found, correction: Correction, moves_labels: bool
+) -> Any:
+    if _is_records(answer):
+        return _as_records(_update_rest(_as_frame(answer), found, correction, moves_labels), answer)
+    is_compound = isinstance(answer, pd.DataFrame | Mapping | tuple)
+    return _update_rest(answer, found, correction, moves_labels) if is_compound else answer
 
 
 def _with_parts(answer: Any, changed: dict[Any, Any]) -> Any:
@@ -93,7 +175,7 @@ def _with_parts(answer: Any, changed: dict[Any, Any]) -> Any:
     return tuple(parts.values()) if isinstance(answer, tuple) else parts
 
 
-def _like(original: Any, values: Any) -> Any:
+def like(original: Any, values: Any) -> Any:
     if isinstance(original, pd.Series):
         return pd.Series(values, index=original.index, name=original.name, dtype=original.dtype)
     if isinstance(original, list):
@@ -115,12 +197,12 @@ def _in_array(answer: Any, rows: int) -> Found | None:
         def rebuild(new: Array) -> Any:
             cells = np.empty(rows, dtype=object)
             cells[:] = list(new if isinstance(values[0], np.ndarray) else inner.rebuild(new))
-            return _like(answer, cells)
+            return like(answer, cells)
 
         return Found(inner.scores, rebuild, inner.names)
     if values.dtype.kind != "f" or not values.size or values.size % rows:
         return None
-    return Found(values.reshape(rows, -1), lambda new: _like(answer, new.reshape(values.shape)))
+    return Found(values.reshape(rows, -1), lambda new: like(answer, new.reshape(values.shape)))
 
 
 def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
@@ -168,7 +250,7 @@ def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
                 )
 
 
-def _update_rest(answer: Any, found: Found, correction: Correction) -> Any:
+def _update_rest(answer: Any, found: Found, correction: Correction, moves_labels: bool) -> Any:
     """Labels, confidences and second spellings of the scores, recognised by their values."""
     parts = parts_of(answer)
     if all(key in found.names for key in parts):
@@ -186,11 +268,15 @@ def _update_rest(answer: Any, found: Found, correction: Correction) -> Any:
         if key in found.names:
             continue
         if (other := find_scores(part, len(before))) is None:
-            changed[key] = relabel(part, before.argmax(1), after.argmax(1), correction.classes)
+            if moves_labels:
+                changed[key] = relabel(part, before.argmax(1), after.argmax(1), correction.classes)
         elif output_in_name(key) and other.scores.shape == found.scores.shape:
             changed[key] = other.rebuild(correction.in_form_of(found.scores, output_in_name(key)))
         elif other.scores.shape[1] == 1 and np.allclose(other.scores[:, 0], confidence, atol=1e-6):
             changed[key] = other.rebuild(after.max(1, keepdims=True).astype(other.scores.dtype))
+        elif spell := spelling_of(other.scores, probabilities_in(found.scores, correction), 1e-6):
+            spelled = spell(correction.logits(found.scores))
+            changed[key] = other.rebuild(spelled.astype(other.scores.dtype))
     return _with_parts(answer, changed)
 
 
@@ -200,9 +286,9 @@ def relabel(labels: Any, before: Array, after: Array, classes: Sequence[Any]) ->
     if values.size != len(before) or (before == after).all():
         return labels
     for spelling in (np.array(classes), np.arange(len(classes))):
-        if values.dtype == bool and spelling.dtype.kind == "i":
-            spelling = spelling.astype(bool)
+        if values.dtype.kind in "bf" and spelling.dtype.kind == "i":
+            spelling = spelling.astype(values.dtype)
         if (values.ravel().astype(str) == spelling.astype(str)[before]).all():
             moved = spelling[after].reshape(values.shape)
-            return _like(labels, moved if values.dtype.kind == "U" else moved.astype(values.dtype))
+            return like(labels, moved if values.dtype.kind == "U" else moved.astype(values.dtype))
     return labels

@@ -1,17 +1,19 @@
 """A model with its correction, as MLflow serves it."""
 
 import json
-from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .correction import Correction
 from .flavours import flavour_of
-from .flavours.base import row_count
+from .flavours.base import Flavour, row_count
 from .loading import load_pyfunc
 from .novelty import FLAG_LEVEL, Profile
+from .usage import Usage
 from .versions import FORMAT_VERSION, check_version
 from .views import view_of
 
@@ -25,19 +27,24 @@ _STORED_FIELDS = (
 _OUTPUTS = ("original", "probabilities", "full")
 
 
-def write_correction(folder: Path, correction: Correction, score_keys: Sequence[str]) -> None:
-    stored = {"format_version": FORMAT_VERSION, "score_keys": score_keys}
+def write_correction(folder: Path, correction: Correction, usage: Usage) -> None:
+    stored = {"format_version": FORMAT_VERSION} | asdict(usage)
     stored |= {name: getattr(correction, name) for name in _STORED_FIELDS}
     (folder / CORRECTION_FILE).write_text(json.dumps(stored, indent=2), encoding="utf-8")
 
 
-def read_correction(folder: Path) -> tuple[Correction, tuple[str, ...]]:
-    """The correction, and the keys of the scores in the wrapped model's answer."""
+def read_correction(folder: Path) -> tuple[Correction, Usage]:
+    """The correction, and how the wrapped model was called for the scores that it corrects."""
     stored = json.loads((folder / CORRECTION_FILE).read_text(encoding="utf-8"))
     check_version(CORRECTION_FILE, stored.pop("format_version"))
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-    score_keys = fields.pop("score_keys")
-    return Correction(**fields), score_keys
+    usage = {name: fields.pop(name) for name in asdict(Usage()) if name in fields}
+    return Correction(**fields), Usage(**usage)
+
+
+def output_parameter(flavour: Flavour) -> str:
+    """Name the parameter that chooses a version's answer. The wrapped model's own names stay."""
+    return "calibrated_output" if "output" in flavour.declared_params else "output"
 
 
 class CalibratedModel:
@@ -46,19 +53,19 @@ class CalibratedModel:
     def __init__(self, path: str, model_config: dict[str, Any]) -> None:
         self.folder = Path(path)
         self.base = load_pyfunc(str(self.folder / BASE_FOLDER), model_config)
-        self._correction, score_keys = read_correction(self.folder)
-        self._flavour = flavour_of(self.base, score_keys)
+        self._correction, usage = read_correction(self.folder)
+        self._flavour = flavour_of(self.base, usage)
         self._flavour.serve_on(model_config.get("device"))
         profile = self.folder / PROFILE_FILE
         self._profile = Profile.load(profile) if profile.exists() else None
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         params = dict(params or {})
-        output = params.pop("output", "original")
+        output = params.pop(name := output_parameter(self._flavour), "original")
         if output == "original":
             return self._flavour.corrected_answer(data, params, self._correction)
         if output not in _OUTPUTS:
-            raise ValueError(f"The parameter 'output' is one of {_OUTPUTS}, not {output!r}.")
+            raise ValueError(f"The parameter {name!r} is one of {_OUTPUTS}, not {output!r}.")
         index = data.index if isinstance(data, pd.DataFrame) else None
         if output == "full":
             return pd.DataFrame(self._full(data), index=index)
@@ -75,9 +82,12 @@ class CalibratedModel:
             profile.strangeness(view, correction.uncorrected_logits(scored.scores))
         )
         probabilities = correction.probabilities(scored.scores)
+        chosen, threshold = probabilities.argmax(1), self._flavour.usage.threshold
+        if threshold is not None:
+            chosen = (np.diff(correction.uncorrected_logits(scored.scores))[:, 0] > threshold) * 1
         return {
-            "label": [correction.classes[index] for index in probabilities.argmax(1)],
-            "confidence": probabilities.max(1),
+            "label": [correction.classes[index] for index in chosen],
+            "confidence": probabilities[np.arange(len(chosen)), chosen],
             "novelty_p_value": novelty,
             "flag": novelty <= FLAG_LEVEL,
         }

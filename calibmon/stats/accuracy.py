@@ -106,7 +106,7 @@ def estimate_accuracy(source: RowSource, model: AccuracyModel | None) -> Estimat
 def _totals(model: AccuracyModel, predictions: Predictions) -> Totals:
     def of_block(block: Predictions) -> Totals:
         rows = describe_rows(block)
-        predicted = to_array(rows.predicted)
+        predicted = to_array(rows.decided(block.score_spec))
         right = model.frequency(to_array(rows.event.log_odds)[:, 0])
         if block.score_spec.binary:
             right = np.where(predicted == block.score_spec.positive, right, 1 - right)

@@ -10,6 +10,4 @@ def corrected(predictions: Predictions, correction: Correction) -> Predictions:
     if correction.method == "none":
         return predictions
     logits = correction.logits(predictions.scores)
-    return replace(
-        predictions, scores=logits, score_spec=replace(predictions.score_spec, output="logits")
-    )
+    return replace(predictions, scores=logits, score_spec=predictions.score_spec.after(correction))

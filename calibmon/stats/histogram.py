@@ -14,6 +14,8 @@ from calibmon.stats.rows import Forecasts
 # Cells widen with distance from even odds, so that logits of 0.01 and of 10,000 are both resolved.
 _LINEAR_RANGE = 0.25
 _LOG_RANGE = 16
+# Beyond this distance, which is a logit of 300,000, fine cells widen further to reach 1e12.
+_KNEE, _WIDENING = 14, 8
 FINE = 256  # cells per e-fold
 COARSE = 32  # for the one-against-rest forecasts of every class
 
@@ -31,13 +33,18 @@ def cell_of(log_odds: torch.Tensor, resolution: int, first: Any = 0) -> torch.Te
     half = _LOG_RANGE * resolution
     # `rsub(x, b, alpha=-a)` gives a x + b in one pass.
     distance = torch.rsub(log_odds.abs(), 1, alpha=-1 / _LINEAR_RANGE).log_()
+    if resolution == FINE:
+        distance -= (distance - _KNEE).relu_().mul_(1 - 1 / _WIDENING)
     distance.clamp_(max=(half - 0.5) / resolution).copysign_(log_odds)
     return torch.rsub(distance, first + half, alpha=-resolution).long()
 
 
 def cell_centres(cells: Array, resolution: int) -> Array:
     position = (cells + 0.5) / resolution - _LOG_RANGE
-    return np.sign(position) * np.expm1(np.abs(position)) * _LINEAR_RANGE
+    distance = np.abs(position)
+    if resolution == FINE:
+        distance += (distance - _KNEE).clip(0) * (_WIDENING - 1)
+    return np.sign(position) * np.expm1(distance) * _LINEAR_RANGE
 
 
 def addends(forecasts: Forecasts, weights: torch.Tensor | None) -> Iterator[torch.Tensor]:

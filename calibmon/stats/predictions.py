@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from calibmon.serving.correction import Correction
 from calibmon.stats.arrays import Array, free_bytes, to_tensor
 from calibmon.stats.classes import Label
 
@@ -31,6 +32,15 @@ class ScoreSpec:
     classes: tuple[Label, ...]
     positive: int | None  # the index of the positive class; None with more than two classes
     epsilon: float  # what stands for a probability of exactly 0 inside a logarithm
+    # Where that is not 0: the second class's log-odds above which the model gives its label.
+    own_threshold: float | None = None
+
+    def after(self, correction: Correction) -> "ScoreSpec":
+        """Return how to read the corrected logits. A model with a threshold keeps its labels."""
+        if self.own_threshold is None:
+            return replace(self, output="logits")
+        at = replace(correction, output="logits").logits(np.array([[self.own_threshold]]))
+        return replace(self, output="logits", own_threshold=float(np.diff(at).item()))
 
     @property
     def binary(self) -> bool:

@@ -34,6 +34,13 @@ class Rows:
     confidence_log_odds: torch.Tensor
     clipped: torch.Tensor
 
+    def decided(self, score_spec: ScoreSpec) -> torch.Tensor:
+        """Return the model's own labels, which a threshold may part from the most probable ones."""
+        if score_spec.own_threshold is None:
+            return self.predicted
+        log_odds = self.event.log_odds[:, 0]
+        return ((log_odds if score_spec.positive else -log_odds) > score_spec.own_threshold).long()
+
     def happened(self, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
         return labels == (self.predicted if score_spec.positive is None else score_spec.positive)
 

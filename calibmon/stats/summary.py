@@ -117,7 +117,7 @@ def _summarise_confidence(block: Predictions, rows: Rows, options: Options) -> C
     cells = score_cells = sum_by(cell_of(rows.confidence_log_odds, FINE), weights, cell_count(FINE))
     if block.score_spec.binary:
         score_cells = sum_by(cell_of(rows.event.log_odds[:, 0], FINE), weights, cell_count(FINE))
-    classes = sum_by(rows.predicted, weights, len(block.score_spec.classes))
+    classes = sum_by(rows.decided(block.score_spec), weights, len(block.score_spec.classes))
     return ConfidenceSummary(
         Totals.of(values, weights, block.clusters), cells, score_cells, classes
     )
@@ -159,7 +159,7 @@ def _summarise_outcomes(block: Predictions, rows: Rows, options: Options) -> Out
     else:
         class_histogram, class_bins, brier = sum_classes(block, rows, labels, given_weights, bins)
     values = {
-        "correct": correct,
+        "correct": labels == rows.decided(block.score_spec),
         "overconfidence": rows.confidence - correct.double(),
         "predicted": probability,
         "happened": happened,

@@ -1,6 +1,8 @@
 """Checks on scores, weights and clusters, made once before any statistic sees them."""
 
+import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,13 @@ import torch
 from calibmon.errors import CalibmonError
 from calibmon.limits import MAX_CLASSES
 from calibmon.stats.arrays import Array, device_for_sums
-from calibmon.stats.classes import Locate, by_position
+from calibmon.stats.classes import CONFIDENCE_CURE, MULTI_LABEL, Locate, by_position
 from calibmon.stats.predictions import Output, block_slices
 
 # Scores that are all 0 or 1 leave no gap to halve.
 _EPSILON_WITHOUT_GAP = 0.005
+# Fewer rows may look like scores of another kind by chance.
+TELLING_ROWS = 20
 
 
 def as_score_matrix(scores: torch.Tensor) -> torch.Tensor:
@@ -61,7 +65,41 @@ def check_scores(scores: torch.Tensor, output: Output, locate: Locate = by_posit
         raise CalibmonError(
             f"The probabilities in {locate(row_off)} sum to {float(scores[row_off].sum()):.4g}, "
             "not 1. Give one column for every class; if the scores are logits, pass them as "
-            "`logits` or set `output` to 'logits'."
+            f"`logits` or set `output` to 'logits'. Note that {MULTI_LABEL}"
+        )
+
+
+def check_not_probabilities(rows: int, columns: int, are_shares: bool) -> None:
+    """Refuse probabilities that were given as logits. `are_shares` is what `sum_to_one` says."""
+    if are_shares and columns > 1 and rows >= TELLING_ROWS:
+        raise CalibmonError(
+            "The logits lie between 0 and 1 and every row sums to 1, so they are probabilities. "
+            "Pass them as `probabilities`, or set `output` to 'probabilities'."
+        )
+
+
+def sum_to_one(scores: torch.Tensor) -> bool:
+    # The first rows nearly always settle this, which spares a pass over the rest.
+    return all(
+        bool(own.min() >= 0) and bool(own.max() <= 1) and first_row_not_summing_to_one(own) is None
+        for own in (scores[:TELLING_ROWS], scores)
+    )
+
+
+def check_not_confidence(names: Sequence[Any], rows: int, scores: Array, labels: Array) -> None:
+    """Refuse a lone score that is never below one half, if its name or the labels give it away.
+
+    The confidence in the chosen one of two labels is no higher for one class than for the other.
+    """
+    is_named = any(re.search("conf|certain", str(name), re.IGNORECASE) for name in names)
+    is_judged = len(labels) >= 5 * TELLING_ROWS and scores.std() > 0 and labels.std() > 0
+    rises = is_judged and np.corrcoef(scores, labels)[0, 1] * len(labels) ** 0.5 > 3
+    is_too_high = is_judged and scores.mean() - labels.mean() > 0.15 and scores.max() > 0.9
+    if rows >= TELLING_ROWS and (is_named or is_too_high) and not rises:
+        raise CalibmonError(
+            "No score is below one half, so they look like the confidence in a chosen label, and "
+            f"not like one class's probability. {CONFIDENCE_CURE} If they are the positive "
+            "class's probability, set `output` to 'probabilities'."
         )
 
 

@@ -11,7 +11,7 @@ from calibmon.store import schema
 
 Fields = dict[str, Any]
 
-# Format 1 stored only the settings that differed from these. The last two did not exist.
+# Format 1 stored only the settings that differed from these. The last three did not exist.
 _SETTINGS_OF_FORMAT_1: Fields = {
     **{name: [] for name in ("scores", "features", "slice", "classes", "threshold")},
     **{name: [] for name in ("image_mean", "image_std")},
@@ -30,6 +30,7 @@ _SETTINGS_OF_FORMAT_1: Fields = {
     "holdout": 0.5,
     "beta": 1.0,
     "alias": "champion",
+    "params": None,
     "label_delay": None,
     "selective_labels": False,
 }
@@ -60,6 +61,7 @@ def _baseline_from_1(old: Fields) -> Fields:
     ]
     # Format 1 said "the predicted risk of ..." or "confidence".
     subject = rules["subject"].replace("the predicted ", "the ", 1)
+    old["reading"]["aliases"], old["reading"]["scale"]["own_threshold"] = [], None
     old["reading"]["correction"] |= {"floor": 0.0} | dict.fromkeys(
         ("scales", "matrix", "knots", "slopes"), ()
     )

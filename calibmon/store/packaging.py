@@ -9,16 +9,19 @@ from typing import Any
 import mlflow.artifacts
 import mlflow.pyfunc
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ParamSchema, ParamSpec
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType
 
 import calibmon.serving
 from calibmon import __version__
 from calibmon.errors import Refused
+from calibmon.inputs.table import name_key
 from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.base import Flavour
-from calibmon.serving.mlflow_internals import implementation_of
-from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, write_correction
+from calibmon.serving.mlflow_internals import copy_type_hint_mark
+from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, output_parameter, write_correction
 from calibmon.serving.novelty import Profile
+from calibmon.serving.usage import Usage
 from calibmon.store.models import MARK, LoadedModel
 
 _SOURCE = Path(calibmon.serving.__file__).parent
@@ -29,6 +32,7 @@ def save_corrected(
     model: LoadedModel,
     correction: Correction,
     flavour: Flavour,
+    usage: Usage,
     profile: Profile | None,
     identity: dict[str, Any],
 ) -> Path:
@@ -37,15 +41,12 @@ def save_corrected(
     base = data / BASE_FOLDER
     data.mkdir(parents=True)
     _copy_base(model, base)
-    write_correction(data, correction, flavour.score_keys)
+    write_correction(data, correction, usage)
     if profile is not None:
         profile.save(data / PROFILE_FILE)
     package = _package_name(flavour)
     shutil.copytree(_SOURCE, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     original = Model.load(str(base))
-    inputs, outputs = original.get_input_schema(), original.get_output_schema()
-    inherited = original.get_params_schema()
-    params = [spec for spec in (inherited.params if inherited else ()) if spec.name != "output"]
     requirements = base / "requirements.txt"
     with warnings.catch_warnings():
         # An input example would copy a row into the registry; the wrapped model keeps its own.
@@ -56,9 +57,7 @@ def save_corrected(
             data_path=str(data),
             code_paths=[str(folder / package)],
             mlflow_model=Model(**identity),
-            signature=ModelSignature(
-                inputs, outputs, ParamSchema([*params, ParamSpec("output", "string", "original")])
-            ),
+            signature=_signature(flavour, original),
             # The serving code adds none of its own, and inferring them is slow and often wrong.
             pip_requirements=str(requirements) if requirements.exists() else ["mlflow"],
             model_config={"device": None}
@@ -68,11 +67,30 @@ def save_corrected(
     return folder / "model"
 
 
-def probabilities_of(saved: Path, features: Any, device: str) -> Any:
-    """Load a saved version back, and return its probabilities for these rows."""
-    loaded = mlflow.pyfunc.load_model(str(saved), True, model_config={"device": device})
-    # The signature is bypassed, since it may refuse gaps in integers that the model itself takes.
-    return implementation_of(loaded).predict(features, {"output": "probabilities"}).to_numpy()
+def _signature(flavour: Flavour, original: Model) -> ModelSignature:
+    """Return the original's signature, with the parameter that chooses the answer."""
+    inputs, own = (
+        original.get_input_schema(),
+        ParamSpec(output_parameter(flavour), "string", "original"),
+    )
+    if inputs is not None and not inputs.is_tensor_spec():
+        # MLflow refuses pandas' category type for every column type but this one.
+        categorical = (
+            set(map(name_key, flavour.category_columns)) if flavour.raw is not None else ()
+        )
+        inputs = Schema(
+            [
+                ColSpec(AnyType(), spec.name, spec.required)
+                if name_key(spec.name) in categorical
+                else spec
+                for spec in inputs.inputs
+            ]
+        )
+    params = ParamSchema([*flavour.declared_params.values(), own])
+    signature = ModelSignature(inputs, original.get_output_schema(), params)
+    if original.signature is not None:
+        copy_type_hint_mark(original.signature, signature)
+    return signature
 
 
 def _copy_base(model: LoadedModel, target: Path) -> None:

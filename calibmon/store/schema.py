@@ -66,10 +66,15 @@ class Correction(Scale):
     slopes: tuple[float, ...]
 
 
+class ScoreSpec(Scale):
+    own_threshold: float | None
+
+
 class Reading(Stored):
-    scale: Scale = Field(alias="score_spec")
+    scale: ScoreSpec = Field(alias="score_spec")
     correction: Correction
     unknown_labels: str
+    aliases: tuple[_Label, ...]
 
 
 class Estimate(Stored):

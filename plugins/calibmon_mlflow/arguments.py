@@ -22,6 +22,7 @@ from calibmon.inputs.sources import Source
 from calibmon.monitor.lending import borrow_baseline
 from calibmon.pipeline.evaluate import evaluate
 from calibmon.settings import parse_settings
+from calibmon.stats.classes import MULTI_LABEL
 from calibmon.store import models
 from calibmon.store.failures import failures_explained
 from calibmon.store.runs import PREFIX, Links, Run
@@ -102,7 +103,10 @@ def _frame_and_settings(
     if labelled:
         labels = np.asarray(dataset.labels_data)
         if labels.size != len(frame):
-            raise CalibmonError(f"The targets have shape {labels.shape}. Give one label per row.")
+            raise CalibmonError(
+                f"The targets have shape {labels.shape}. If they are one-hot, give their argmax. "
+                f"{MULTI_LABEL}"
+            )
         given["target"] = target = given.get("target") or dataset.targets_name or "target"
         frame[target] = labels.ravel()
     elif dataset.targets_name:

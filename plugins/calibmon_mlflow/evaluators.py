@@ -34,11 +34,15 @@ class CalibrationEvaluator(ModelEvaluator):
         self, *, model: Any = None, dataset: Any, run_id: str, evaluator_config: Any, **kwargs: Any
     ) -> EvaluationResult | None:
         config = dict(evaluator_config or {})
+        # MLflow's own evaluator takes this name, and both must measure the same class.
+        positive = config.pop("pos_label", None)
         if not self._was_asked_for:
             # Somebody's plain call: it runs only on settings of its own.
             config = {key: value for key, value in config.items() if key in FIELDS}
             if not config:
                 return None
+        if positive is not None:
+            config.setdefault("positive", positive)
         is_named_by_type = self.model_type != CalibrationEvaluator.model_type
         if config.get("register") and not (is_named_by_type or self.questions.prove_a_name()):
             del config["register"]

@@ -1,11 +1,11 @@
 """One small adapter per MLflow flavour."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..mlflow_internals import function_inside
+from ..usage import Usage
 from .base import Flavour
 from .boosters import LightGBMBooster, XGBoostBooster
 from .estimators import Estimator
@@ -14,7 +14,7 @@ from .onnx import Onnx
 from .transformers import Transformers
 
 
-def flavour_of(model: Any, score_keys: Sequence[str] = ()) -> Flavour:
+def flavour_of(model: Any, usage: Usage) -> Flavour:
     """The adapter for a loaded pyfunc, or for MLflow's wrapper around a plain callable."""
     flavours = model.metadata.flavors if hasattr(model, "metadata") else {}
     raw = function_inside(model)
@@ -38,4 +38,4 @@ def flavour_of(model: Any, score_keys: Sequence[str] = ()) -> Flavour:
         adapter = PyTorch
     elif flavours.keys() & {"sklearn", "xgboost", "lightgbm", "catboost"}:
         adapter = Estimator
-    return adapter(model, raw, score_keys)
+    return adapter(model, raw, usage)

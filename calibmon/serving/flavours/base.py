@@ -1,16 +1,30 @@
 """What every adapter offers. By itself it serves custom pyfuncs and plain callables."""
 
+import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..answers import LABELS_ONLY, Found, NoScores, correct_answer, find_scores
+from ..answers import (
+    LABELS_ONLY,
+    Found,
+    NoScores,
+    correct_answer,
+    correct_other_answer,
+    find_scores,
+    like,
+)
+from ..column_records import ColumnRecord, column_records
 from ..correction import Array, Correction
-from ..mlflow_internals import implementation_of
+from ..frames import as_in_signature, columns_named, in_reference_order, with_columns, without_zones
+from ..mlflow_internals import implementation_of, python_model_of
+from ..padding import with_padding_filled
+from ..usage import Usage
 from ..views import holds_tensors
 
 
@@ -24,12 +38,15 @@ class Scored:
     output: str | None = None  # "probabilities" or "logits", where the model shows it
     names: list[Any] = field(default_factory=list)  # of the score columns; maybe the classes
     hidden: Array | None = None  # the last hidden layer, where asked for and within reach
+    cut_texts: int = 0  # that are too long for the served model, and were scored by their start
 
 
 def row_count(data: Any) -> int:
     if isinstance(data, dict):
         return row_count(next(iter(data.values())))
-    return 1 if isinstance(data, str) else len(data)
+    if shape := getattr(data, "shape", None):  # A sparse matrix has no length.
+        return shape[0]
+    return len(data) if isinstance(data, list | tuple) else 1
 
 
 def as_array(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Array:
@@ -48,6 +65,15 @@ def as_array(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -
     return array.reshape(len(array), *shape)
 
 
+def _own_copy(data: Any) -> Any:
+    """A model may change its input, and the rows are needed again."""
+    if isinstance(data, pd.DataFrame):
+        cells = data.select_dtypes("object", exclude="string")
+        tensors = [name for name, column in cells.items() if holds_tensors(column)]
+        return with_columns(data.copy(), {name: data[name].map(copy.copy) for name in tensors})
+    return copy.deepcopy(data)
+
+
 class Flavour:
     classes: list[Any] | None = None
     feature_names: list[Any] | None = None
@@ -55,12 +81,16 @@ class Flavour:
     dtype: Any = None
     is_network = False  # unnormalised scores are then logits, whatever their range
 
-    def __init__(self, model: Any, raw: Any, score_keys: Sequence[str] = ()) -> None:
-        self.model, self.raw, self.score_keys = model, raw, tuple(score_keys)
-        self.schema = model.metadata.get_input_schema() if hasattr(model, "metadata") else None
+    def __init__(self, model: Any, raw: Any, usage: Usage) -> None:
+        self.model, self.raw, self.usage = model, raw, usage
+        metadata = getattr(model, "metadata", None)
+        self.schema = metadata.get_input_schema() if metadata else None
         self.tensors = self.schema.inputs if self.schema and self.schema.is_tensor_spec() else []
         if len(self.tensors) == 1:
             self.shape, self.dtype = tuple(self.tensors[0].shape[1:]), self.tensors[0].type
+        declared = metadata.get_params_schema() if metadata else None
+        self.declared_params = {spec.name: spec for spec in (declared.params if declared else ())}
+        self._form: Callable[[pd.DataFrame], Any] | None = None
         self.inspect()
 
     def inspect(self) -> None:
@@ -68,6 +98,26 @@ class Flavour:
 
     def serve_on(self, device: str | None) -> None:
         """Move the model to `device`, or to the one that MLflow would choose."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Return the parameters with which the model is scored."""
+        return {
+            name: spec.default for name, spec in self.declared_params.items()
+        } | self.usage.params
+
+    @cached_property
+    def column_records(self) -> dict[str, ColumnRecord]:
+        is_named = self.schema is not None and self.schema.has_input_names()
+        names = self.schema.input_names() if self.schema and is_named else self.feature_names
+        return column_records(
+            self.raw if self.raw is not None else python_model_of(self.model), names or []
+        )
+
+    @property
+    def category_columns(self) -> list[str]:
+        """Name the columns that the adapter makes categories of, which MLflow's pyfunc cannot."""
+        return []
 
     def prepare(self, data: Any) -> Any:
         """Rows in the form that the model takes."""
@@ -80,10 +130,45 @@ class Flavour:
         ):
             array = as_array(data, self.shape, self.dtype)
             return {self.tensors[0].name: array} if self.tensors and self.tensors[0].name else array
-        return data
+        if self.schema is not None:
+            return as_in_signature(data, self.schema)
+        ordered = {str(name): name for name in data if str(name) in self.usage.categories}
+        return with_columns(
+            data,
+            {
+                name: in_reference_order(data[name], self.usage.categories[text])
+                for text, name in ordered.items()
+            },
+        )
+
+    def forms(self) -> list[Callable[[pd.DataFrame], Any]]:
+        """List the ways to prepare a frame, likeliest first, where the model does not say which."""
+
+        def with_categories(data: pd.DataFrame) -> pd.DataFrame:
+            names = [name for name, own in self.column_records.items() if own.is_category_type]
+            return data.astype(dict.fromkeys(columns_named(data, names) or (), "category"))
+
+        return [self.prepare, lambda data: self.prepare(without_zones(data)), with_categories]
+
+    def call(self, method: Callable[[Any], Any], data: Any) -> Any:
+        """Call the model on a copy of the rows. The first form that it takes is kept."""
+        if not isinstance(data, pd.DataFrame):
+            return method(_own_copy(data))
+        failures = []
+        for form in [self._form] if self._form else self.forms():
+            try:
+                answer = method(form(_own_copy(data)))
+            except Exception as failure:  # The model is the user's code.
+                failures.append(failure)
+                continue
+            self._form = form
+            return answer
+        raise failures[0]
 
     def score(self, data: Any, hidden: bool = False) -> Scored:
-        found = self.find(self.model.predict(self.prepare(data)), data)
+        params = {"params": self.usage.params} if self.usage.params else {}
+        answer = self.call(lambda rows: self.model.predict(rows, **params), data)
+        found = self.find(answer, row_count(data))
         return Scored(found.scores, found.output, found.names)
 
     def answer(self, data: Any, params: dict[str, Any]) -> Any:
@@ -97,23 +182,36 @@ class Flavour:
     def predict_name(self) -> str:
         return self.model.metadata.flavors["python_function"].get("predict_fn", "predict")
 
+    def answers_with_scores(self, params: dict[str, Any]) -> bool:
+        """Say whether the answer to a call with `params` holds the scores that `score` gives."""
+        own = self.params
+        return params.keys() == own.keys() and all(np.array_equal(params[n], own[n]) for n in own)
+
     def corrected_answer(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
-        answer = self.answer(data, params)
-        return correct_answer(answer, self.find(answer, data), correction)
+        rows, moves_labels = row_count(data), not self.usage.has_own_threshold
+        if self.answers_with_scores(params):
+            answer = self.answer(data, params)
+            return correct_answer(answer, self.find(answer, rows), correction, moves_labels)
+        scores = self.score(data).scores
+        return correct_other_answer(self.answer(data, params), scores, correction, moves_labels)
 
     def corrected_labels(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
         """For a model that answers with labels."""
+        if correction.keeps_classes or self.usage.has_own_threshold:
+            return self.answer(data, params)
+        best = correction.logits(self.score(data).scores).argmax(1)
         labels = self.answer(data, params)
-        if correction.keeps_classes:
-            return labels
-        classes = np.array(
-            self.classes or range(len(correction.classes)),
-            dtype=labels.dtype if labels.dtype.kind != "U" else None,
-        )
-        return classes[correction.logits(self.score(data).scores).argmax(1)].reshape(labels.shape)
+        kind, classes = np.asarray(labels).dtype, self.classes or range(len(correction.classes))
+        moved = np.array(classes, dtype=kind if kind.kind != "U" else None)[best]
+        return like(labels, moved.reshape(np.shape(labels)))
 
-    def find(self, answer: Any, data: Any) -> Found:
-        found = find_scores(answer, row_count(data), self.score_keys)
+    def find(self, answer: Any, rows: int) -> Found:
+        found = find_scores(answer, rows, self.usage.score_keys)
         if found is None:
             raise NoScores(LABELS_ONLY)
-        return found
+        if (filled := with_padding_filled(found.scores)) is found.scores:
+            return found
+        given, rebuild = found.scores, found.rebuild
+        return replace(
+            found, scores=filled, rebuild=lambda new: rebuild(np.where(filled == given, new, given))
+        )

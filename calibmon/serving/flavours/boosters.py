@@ -1,14 +1,25 @@
 """XGBoost's and LightGBM's own model objects."""
 
-import json
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from ..answers import NoScores
+from ..column_records import booster_categories, xgboost_objective
 from ..correction import Correction
-from ..views import holds_tensors
-from .base import Flavour, Scored, as_array
+from ..frames import (
+    as_categories,
+    columns_named,
+    in_reference_order,
+    with_columns,
+    without_categories,
+)
+from ..parts import library_name
+from ..usage import Usage
+from .base import Flavour, Scored, as_array, row_count
+
+Categories = dict[str, list[Any] | None]
 
 
 def _not_a_classifier(objective: str) -> NoScores:
@@ -18,55 +29,60 @@ def _not_a_classifier(objective: str) -> NoScores:
     )
 
 
-def xgboost_frame(data: pd.DataFrame, booster: Any) -> Any:
-    """Columns in the booster's order, with categories where it was trained on them."""
-    if booster.feature_names is None:
-        return as_array(data, (booster.num_features(),))
-    data = data.rename(columns=str)[booster.feature_names]
-    kinds = zip(booster.feature_names, booster.feature_types or (), strict=False)
-    categorical = [name for name, kind in kinds if kind == "c"]
-    if not categorical:
+def booster_frame(data: Any, booster: Any, categories: Categories, usage: Usage) -> Any:
+    """Return the columns in the booster's order, with categories where it was trained on them.
+
+    LightGBM would read reordered columns without complaint, and both libraries would read
+    categories of another type as missing. XGBoost refuses a category that it has not seen,
+    though to the trees it is a missing value.
+    """
+    if not isinstance(data, pd.DataFrame):
         return data
-    # XGBoost refuses a category that it has not seen; to the trees it is a missing value.
-    known = dict(booster.get_categories(export_to_arrow=True).to_arrow())
-    changed = {}
-    for name in categorical:
-        categories = pd.Index(known[name].to_pandas())
-        codes = categories.get_indexer(data[name].astype(object))
-        changed[name] = pd.Categorical.from_codes(codes, categories)
-    return data.assign(**changed)
+    is_xgboost = library_name(booster) == "xgboost"
+    names = booster.feature_names if is_xgboost else booster.feature_name()
+    lists = None if is_xgboost else booster.pandas_categorical
+    columns = columns_named(data, names) if names else None
+    if columns is None and not (categories or lists):
+        return as_array(data, (booster.num_features() if is_xgboost else booster.num_feature(),))
+    data = data if columns is None else data[columns]
+    own = dict(zip(names, data.columns, strict=True))
+    known = {own[name]: values for name, values in categories.items()}
+    if lists and not known:
+        texts = [name for name, cells in data.items() if not pd.api.types.is_numeric_dtype(cells)]
+        known = dict(zip(texts, lists, strict=True)) if len(texts) == len(lists) else {}
+    changed = {name: without_categories(data[name]) for name in data.select_dtypes("category")}
+    for name, values in known.items():
+        if values is not None:
+            changed[name] = as_categories(data[name], values)
+        elif str(name) in usage.categories:
+            changed[name] = in_reference_order(data[name], usage.categories[str(name)])
+        else:
+            changed[name] = data[name]
+    data = with_columns(data, changed)
+    return data.set_axis(names, axis=1) if is_xgboost else data
 
 
-def lightgbm_frame(data: pd.DataFrame, booster: Any) -> Any:
-    """The same for LightGBM, which would read reordered columns without complaint."""
-    by_booster_name = {str(column).replace(" ", "_"): column for column in data.columns}
-    if set(booster.feature_name()) <= by_booster_name.keys():
-        data = data[[by_booster_name[name] for name in booster.feature_name()]]
-    elif holds_tensors(data.iloc[:, 0]) or not booster.pandas_categorical:
-        return as_array(data, (booster.num_feature(),))
-    if not booster.pandas_categorical:
-        return data
-    numbered = (
-        booster.params.get("categorical_feature") or booster.params.get("categorical_column") or ()
-    )
-    categorical = [
-        column
-        for index, column in enumerate(data.columns)
-        if index in numbered or not pd.api.types.is_numeric_dtype(data[column])
-    ]
-    return data.astype(dict.fromkeys(categorical, "category"))
+class _Booster(Flavour):
+    @cached_property
+    def _categories(self) -> Categories:
+        return booster_categories(self.raw)
+
+    @property
+    def category_columns(self) -> list[str]:
+        return list(self._categories)
+
+    def prepare(self, data: Any) -> Any:
+        return booster_frame(data, self.raw, self._categories, self.usage)
 
 
-class XGBoostBooster(Flavour):
+class XGBoostBooster(_Booster):
     def inspect(self) -> None:
         self.feature_names = self.raw.feature_names
         if self.feature_names is None:
             self.shape = (self.raw.num_features(),)
-        self._objective = json.loads(self.raw.save_config())["learner"]["objective"]["name"]
+        self._objective = xgboost_objective(self.raw)
 
     def score(self, data: Any, hidden: bool = False) -> Scored:
-        import xgboost
-
         gives_probabilities = self._objective in (
             "binary:logistic",
             "reg:logistic",
@@ -74,20 +90,34 @@ class XGBoostBooster(Flavour):
         )
         if not gives_probabilities and self._objective not in ("binary:logitraw", "multi:softmax"):
             raise _not_a_classifier(self._objective)
-        rows = xgboost_frame(data, self.raw) if isinstance(data, pd.DataFrame) else data
-        matrix = xgboost.DMatrix(rows, enable_categorical=True)
-        scores = self.raw.predict(matrix, output_margin=not gives_probabilities)
+        trees = {name: own for name, own in self.params.items() if name == "iteration_range"}
+        scores = self._predict(data, trees | {"output_margin": not gives_probabilities})
         return Scored(
-            scores.reshape(len(data), -1), "probabilities" if gives_probabilities else "logits"
+            scores.reshape(row_count(data), -1),
+            "probabilities" if gives_probabilities else "logits",
         )
 
+    def answer(self, data: Any, params: dict[str, Any]) -> Any:
+        # MLflow's own wrapper cannot pass categories on.
+        return self._predict(data, params) if self._categories else super().answer(data, params)
+
+    def answers_with_scores(self, params: dict[str, Any]) -> bool:
+        return not params
+
     def corrected_answer(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
-        if self._objective == "multi:softmax":
+        if self._objective == "multi:softmax" and not params:
             return self.corrected_labels(data, params, correction)
         return super().corrected_answer(data, params, correction)
 
+    def _predict(self, data: Any, params: dict[str, Any]) -> Any:
+        import xgboost
 
-class LightGBMBooster(Flavour):
+        return self.raw.predict(
+            xgboost.DMatrix(self.prepare(data), enable_categorical=True), **params
+        )
+
+
+class LightGBMBooster(_Booster):
     def inspect(self) -> None:
         names = self.raw.feature_name()
         if names[0] == "Column_0":
@@ -99,5 +129,8 @@ class LightGBMBooster(Flavour):
         objective = self.raw.params.get("objective", "regression")
         if objective not in ("binary", "multiclass", "cross_entropy"):
             raise _not_a_classifier(objective)
-        rows = lightgbm_frame(data, self.raw) if isinstance(data, pd.DataFrame) else data
-        return Scored(self.raw.predict(rows).reshape(len(data), -1), "probabilities")
+        scores = self.raw.predict(self.prepare(data))
+        return Scored(scores.reshape(row_count(data), -1), "probabilities")
+
+    def answer(self, data: Any, params: dict[str, Any]) -> Any:
+        return super().answer(self.prepare(data), params)

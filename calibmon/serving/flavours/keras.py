@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .base import Flavour, Scored, as_array
+from .base import Flavour, Scored, as_array, row_count
 
 _BATCH_ROWS = 512
 
@@ -32,7 +32,7 @@ class Keras(Flavour):
             answer, layer = answer[0], np.reshape(answer[1], (len(answer[1]), -1))
         elif isinstance(answer, list):
             answer = tuple(answer)
-        found = self.find(answer, data)
+        found = self.find(answer, row_count(data))
         return Scored(found.scores, found.output or self._output(), hidden=layer)
 
     def _output(self) -> str | None:

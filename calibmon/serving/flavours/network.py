@@ -36,8 +36,13 @@ class _Trace(TorchFunctionMode):
 
 
 class Network:
-    def __init__(self, module: torch.nn.Module, score_keys: Sequence[str] = ()) -> None:
-        self.module, self._keys = module, score_keys
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        score_keys: Sequence[str] = (),
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.module, self._keys, self._params = module, score_keys, dict(params or {})
         self.output: str | None = None
         self.dtype: torch.dtype | None = None
         self.shape: tuple[int, ...] | None = None
@@ -104,7 +109,7 @@ class Network:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         trace = _Trace() if hidden or not self._traced else None
         with torch.no_grad(), self._evaluation_mode(), trace or nullcontext():
-            answer = self.module(inputs, **params)
+            answer = self.module(inputs, **self._params | params)
         key, scores = self._pick_scores(answer)
         if trace is None:
             return scores, None

@@ -46,13 +46,14 @@ class Onnx(Flavour):
             # A graph with a fixed batch size gets its last row repeated to fill the batch.
             chosen = np.minimum(np.arange(start, start + step), rows - 1)
             part = {name: feed[chosen] for name, feed in feeds.items()}
-            found.append(self.find(dict(zip(names, self.raw.run(names, part), strict=True)), part))
+            found.append(self.find(dict(zip(names, self.raw.run(names, part), strict=True)), step))
         scores = np.concatenate([each.scores for each in found])[:rows]
         return Scored(scores, found[0].output, found[0].names)
 
     def corrected_answer(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
         answer = self.answer(self.prepare(data), params)
-        corrected = correct_answer(answer, self.find(answer, data), correction)
+        found = self.find(answer, row_count(data))
+        corrected = correct_answer(answer, found, correction, not self.usage.has_own_threshold)
         if isinstance(data, pd.DataFrame):
             flat = {name: np.asarray(values).reshape(-1) for name, values in corrected.items()}
             # MLflow itself fails on outputs of unequal size; those keep their shapes.

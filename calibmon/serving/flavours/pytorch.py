@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..answers import correct_other_answer
 from ..correction import Array, Correction
 from .base import Flavour, Scored, as_array
 from .network import Network
@@ -19,7 +20,7 @@ class PyTorch(Flavour):
     is_network = True
 
     def inspect(self) -> None:
-        self.network = Network(self.raw, self.score_keys)
+        self.network = Network(self.raw, self.usage.score_keys, self.params)
         if self.network.shape is not None:
             self.shape = self.network.shape
         elif self.dtype is not None and self.dtype.kind in "iub":
@@ -49,7 +50,10 @@ class PyTorch(Flavour):
         # MLflow's own wrapper refuses tuple and dict outputs, so the module is called directly.
         array = self.prepare(data)
         scores = _to_array(self._run_at_once(array, False, **params)[0])
-        corrected = correction.in_form_of(scores.reshape(len(array), -1)).reshape(scores.shape)
+        if self.answers_with_scores(params):
+            corrected = correction.in_form_of(scores.reshape(len(array), -1)).reshape(scores.shape)
+        else:
+            corrected = correct_other_answer(scores, self.score(array).scores, correction, True)
         if isinstance(data, pd.DataFrame):
             return pd.DataFrame(corrected.reshape(len(array), -1), index=data.index)
         return corrected
@@ -58,7 +62,8 @@ class PyTorch(Flavour):
         self, array: Array, hidden: bool, **params: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         inputs = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        inputs = inputs.to(self.network.device, self.network.input_dtype(inputs.dtype))
+        # A copy, because a network may work in place on what it is fed.
+        inputs = inputs.to(self.network.device, self.network.input_dtype(inputs.dtype), copy=True)
         return self.network(inputs, hidden, **params)
 
 

@@ -1,9 +1,11 @@
 """Transformers pipelines for text and image classification."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,12 @@ import pandas as pd
 
 from ..answers import NoScores
 from ..correction import Array, Correction
+from ..mlflow_internals import config_of
 from .base import Flavour, Scored
 
 _COUNTED_TEXTS = 1024  # at once, which bounds the memory of their tokens
+_AFTER_THE_TOKENS = ("top_k", "return_all_scores", "function_to_apply", "batch_size", "num_workers")
+_POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
 
 
 class Transformers(Flavour):
@@ -34,7 +39,7 @@ class Transformers(Flavour):
         names = [config.id2label[index] for index in range(config.num_labels)]
         # ImageNet has two classes called crane.
         counts = Counter(names)
-        self._names = [n if counts[n] == 1 else f"{n} ({index})" for index, n in enumerate(names)]
+        self.names = [n if counts[n] == 1 else f"{n} ({index})" for index, n in enumerate(names)]
         self._lock = threading.Lock()
 
     def prepare(self, data: Any) -> list[Any]:
@@ -58,27 +63,48 @@ class Transformers(Flavour):
                 layers.append(self._pooled(out.hidden_states, inputs.get("attention_mask")).cpu())
 
         can_pad = self.takes_images or self.raw.tokenizer.pad_token is not None
-        options = {} if self.takes_images else {"truncation": True}
-        rows = self.prepare(data)
+        rows, served = self.prepare(data), config_of(self.model) | self.params
+        options = {name: own for name, own in served.items() if name not in _AFTER_THE_TOKENS}
+        lengths = np.zeros(len(rows)) if self.takes_images else self._lengths(rows, options)
+        if cut := int((lengths > self._most_tokens).sum()):
+            options |= {"truncation": True, "max_length": self._most_tokens}
+        # A batch is padded to its longest text, so texts of like length go together. A batch
+        # that does not fit in memory then fails at once.
+        order = np.argsort(-lengths, kind="stable")
         with self._watching(keep, {"output_hidden_states": True} if hidden else {}):
-            is_padded = can_pad and not self.takes_images and len(rows) > self.batch_rows
-            order = self._longest_first(rows) if is_padded else np.arange(len(rows))
             in_order = [rows[index] for index in order]
             self.raw(in_order, batch_size=self.batch_rows if can_pad else 1, **options)
         back = np.argsort(order)
         features = np.concatenate(layers)[back] if layers else None
-        return Scored(np.concatenate(logits)[back], "logits", self._names, features)
+        return Scored(np.concatenate(logits)[back], "logits", self.names, features, cut)
 
-    def _longest_first(self, texts: list[Any]) -> Array:
-        """A batch is padded to its longest text, so texts of like length go together.
+    def served_logits(self, data: Any) -> Array:
+        """Return the logits that MLflow's pyfunc makes its answer of."""
+        logits = []
+        with self._watching(lambda _, out: logits.append(out.logits.float().cpu()), {}):
+            self.model.predict(data, params=self.usage.params or None)
+        return np.concatenate(logits)
 
-        A batch that does not fit in memory then fails at once.
-        """
+    def _lengths(self, texts: list[Any], options: dict[str, Any]) -> Array:
         lengths: list[int] = []
         for start in range(0, len(texts), _COUNTED_TEXTS):
-            some = list(map(str, texts[start : start + _COUNTED_TEXTS]))
-            lengths += map(len, self.raw.tokenizer(some, truncation=True)["input_ids"])
-        return np.argsort(np.negative(lengths), kind="stable")
+            some = texts[start : start + _COUNTED_TEXTS]
+            given = (
+                pd.DataFrame(some).to_dict("list") if isinstance(some[0], dict) else {"text": some}
+            )
+            lengths += map(len, self.raw.tokenizer(**given, **options, verbose=False)["input_ids"])
+        return np.array(lengths)
+
+    @cached_property
+    def _most_tokens(self) -> float:
+        """Only a network that looks positions up in a table fails on a longer text."""
+        network = self.raw.model
+        for name, table in network.named_modules():
+            if name.rpartition(".")[2] in _POSITION_TABLES and hasattr(table, "num_embeddings"):
+                # RoBERTa counts positions from after its padding index.
+                unused = 0 if table.padding_idx is None else table.padding_idx + 1
+                return min(table.num_embeddings - unused, network.config.max_position_embeddings)
+        return math.inf
 
     def _pooled(self, states: Any, mask: Any) -> Any:
         """For text the middle layer: fine-tuning leaves little but the label in the last."""
