@@ -1,7 +1,7 @@
 """What a monitor's methods return. The fields of each are those of its command's JSON."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -63,6 +63,12 @@ class BatchResult(Result):
     def inputs(self) -> tuple[InputChange, ...]:
         """Return the inputs' changes, most harmful first. They are fetched when first asked for."""
         return self.read_inputs()
+
+    def remarking(self, remark: str) -> Self:
+        def describe() -> Document:
+            return replace(document := self.describe(), verdict=[*document.verdict, remark])
+
+        return replace(self, remarks=(*self.remarks, remark), describe=describe)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"inputs": _plain(self.inputs)}
@@ -126,6 +132,7 @@ class Status(Result):
     status: Literal["ok", "alarm"]
     alarms: tuple[Alarm, ...]
     overdue: bool
+    moved_alias: str | None  # says so if the alias now serves another version than is watched
     batches: int
     pending_rows: int
     recent: tuple[RecentBatch, ...]
@@ -190,3 +197,5 @@ class AliasMove(Result):
     previous_version: str | None
     model: str  # what the monitor watches now
     run_id: str
+    mended: tuple[str, ...]  # the kinds of alarm that a promotion has cleared
+    alarms: tuple[Alarm, ...]  # those that are open now

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from calibmon.alarms.alarm import Alarm
-from calibmon.alarms.remedies import mend_the_feed
+from calibmon.alarms.remedies import SEE_THE_INPUTS, SEE_THE_INPUTS_ALONE, Remedy, mend_the_feed
 
 _CAUSES_FIRST = ("input", "ood", "calibration", "performance", "confidence")
 
@@ -49,9 +49,10 @@ def _began_together(first: Alarm, second: Alarm) -> bool:
 
 def without_a_monitor(alarms: tuple[Alarm, ...]) -> tuple[Alarm, ...]:
     """Leave out the commands that only a monitor has."""
-    return tuple(
-        replace(alarm, remedy=mend_the_feed(alarm.columns, has_monitor=False))
-        if alarm.remedy.action == "mend"
-        else alarm
-        for alarm in alarms
-    )
+    return tuple(replace(alarm, remedy=_alone(alarm)) for alarm in alarms)
+
+
+def _alone(alarm: Alarm) -> Remedy:
+    if alarm.remedy.action == "mend":
+        return mend_the_feed(alarm.columns, has_monitor=False)
+    return SEE_THE_INPUTS_ALONE if alarm.remedy == SEE_THE_INPUTS else alarm.remedy

@@ -30,8 +30,11 @@ WAIT = Remedy(
     "wait",
     "wait for the missing labels, since a correction fitted on those that are in could be biased",
 )
+SEE_THE_INPUTS_ALONE = Remedy("inspect", "see in the batch's report which inputs moved")
 SEE_THE_INPUTS = Remedy(
-    "inspect", "see in the batch's report which inputs moved, and whether they were meant to"
+    "inspect",
+    f"{SEE_THE_INPUTS_ALONE.text}; if they were meant to, run calibmon acknowledge --kind "
+    "confidence",
 )
 NO_INPUT_EXPLAINS = Remedy(
     "inspect",

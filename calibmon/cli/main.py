@@ -258,14 +258,14 @@ def recalibrate(console: Console, given: dict[str, Any], data: Path | None) -> i
 
 @cli.command(epilog=_example("calibmon promote", "calibmon promote --alias production"))
 @click.option(
-    "--version", help="The version to promote; by default the one at the alias `calibrated`."
+    "--version", help="The version to promote; by default the monitor's latest correction."
 )
+@click.option("--force", is_flag=True, help="Take the alias even from another model.")
 @settings_options("monitor", "alias", "name")
 @command_body
-def promote(console: Console, given: dict[str, Any], version: str | None) -> int:
+def promote(console: Console, given: dict[str, Any], version: str | None, force: bool) -> int:
     """Point an alias, and the monitor, at the calibrated version."""
-    moved = _monitor(given).promote(version, name=given.get("name"))
-    console.show(f"{moved} Undo with: calibmon rollback", moved.to_dict())
+    console.show_result(_monitor(given).promote(version, force, name=given.get("name")))
     return OK
 
 

@@ -1,6 +1,5 @@
 """Recording that someone knows of an alarm, so that it stops asking for attention."""
 
-import getpass
 from dataclasses import replace
 
 from calibmon.alarms.alarm import Acknowledgement
@@ -12,6 +11,7 @@ from calibmon.pipeline.publishing import Publication, publish
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.wording import alarm_advice
 from calibmon.results import Acknowledged
+from calibmon.store.runs import login_name
 
 _LONGEST_TEXT = 500
 
@@ -21,7 +21,8 @@ def acknowledge(monitor: OpenMonitor, kind: str | None, note: str, by: str | Non
         raise CalibmonError(
             f"There is no alarm of the kind {kind!r}. Give one of {listing(KINDS)}."
         )
-    by = by or _login_name()
+    if not (by := by or login_name()):
+        raise CalibmonError("This account has no login name. Give yours with --by.")
     if max(len(note), len(by)) > _LONGEST_TEXT:
         raise CalibmonError(f"A note or a name may have {_LONGEST_TEXT} characters. Shorten it.")
     while True:
@@ -43,11 +44,3 @@ def acknowledge(monitor: OpenMonitor, kind: str | None, note: str, by: str | Non
         if draft.event is not None:
             break
     return Acknowledged(tuple(given), by, note, draft.run.id, state.alarms, describe=lambda: told)
-
-
-def _login_name() -> str:
-    """MLflow's own user name is not taken, since some servers want a token in its place."""
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        raise CalibmonError("This account has no login name. Give yours with --by.") from None

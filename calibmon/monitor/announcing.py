@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Iterable
 
+from calibmon.monitor.aliases import settle_alias
 from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.monitor.status import status_document
 from calibmon.monitor.upgrade import timeline_of
@@ -21,6 +22,7 @@ _WITHDRAWN = "**Withdrawn.** This batch counts towards no alarm, chart or correc
 
 def announce(ledger: Ledger, event: Event) -> None:
     root, state = ledger.root, event.state
+    settle_alias(ledger, event)
     with timeline_of(ledger, event) as timeline:
         batches = [timeline.batch(each) for each in sorted({*event.measured, *event.restated})]
         for batch in batches:

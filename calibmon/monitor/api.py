@@ -168,10 +168,15 @@ class Monitor:
         with self._using(settings) as monitor:
             return recalibration.recalibrate(monitor, None if data is None else Source.of(data))
 
-    def promote(self, version: str | int | None = None, **settings: Any) -> AliasMove:
-        """Point an alias, and the monitor, at the calibrated version or at `version`."""
+    def promote(
+        self, version: str | int | None = None, force: bool = False, **settings: Any
+    ) -> AliasMove:
+        """Point an alias, and the monitor, at the monitor's latest correction or at `version`.
+
+        `force` takes the alias even from another model, or from another monitor's correction.
+        """
         with self._using(settings) as monitor:
-            return promotion.promote(monitor, None if version is None else str(version))
+            return promotion.promote(monitor, None if version is None else str(version), force)
 
     def rollback(self) -> AliasMove:
         """Undo the last promotion."""

@@ -52,7 +52,7 @@ class Draft:
     def _with_incidents(self, state: State) -> State:
         """Carry open incidents on. One that outgrows its acknowledgement opens anew."""
         before = self.head.state if self.head else State()
-        if state.baselines != before.baselines:
+        if state.baselines != before.baselines and self.kind != "promotion":
             before, state = State(), replace(state, acknowledgements={})
         incidents, acknowledgements = {}, {}
         for alarm in state.alarms:

@@ -93,7 +93,7 @@ class _Replay:
     def run(self, baseline_id: str) -> tuple[Page, ...]:
         first, last = min(self._changed), max(self._changed)
         pages = [page for page in self._pages[:first] if page]
-        state = self._checkpoint(pages[-1]) if pages else AlarmState()
+        state = self._checkpoint(pages[-1]) if pages else self._timeline.first_state(baseline_id)
         for at, old in enumerate(self._pages[first:], first):
             batches, done = self._batches(at), 0
             if self._is_appending and old is not None:

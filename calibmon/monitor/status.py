@@ -7,6 +7,7 @@ from itertools import pairwise
 import pandas as pd
 
 from calibmon.clock import HOUR, MINUTE, as_text, now
+from calibmon.monitor.aliases import moved_alias
 from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.reports.artifacts import PAGE
 from calibmon.reports.document import Document
@@ -25,7 +26,8 @@ _LEAST_ROUTINE_GAP = MINUTE  # Batches closer than this were a catch-up, not a r
 
 def status_of(ledger: Ledger, state: State, overdue_after: float | None) -> Status:
     late, model = _overdue(state, overdue_after), ledger.files.baseline(state.baseline_id).model
-    document = replace(status_document(ledger, state), verdict=[late] if late else [])
+    moved = moved_alias(ledger, state)
+    document = replace(status_document(ledger, state), verdict=list(filter(None, (moved, late))))
     return Status(
         monitor=ledger.name,
         run_id=ledger.root.id,
@@ -33,6 +35,7 @@ def status_of(ledger: Ledger, state: State, overdue_after: float | None) -> Stat
         status=state.status,
         alarms=state.alarms,
         overdue=late is not None,
+        moved_alias=moved,
         batches=state.batches,
         pending_rows=state.pending_rows,
         recent=state.recent,

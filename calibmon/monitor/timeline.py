@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from calibmon.state.batch import Batch
+from calibmon.alarms.incidents import AlarmState
+from calibmon.state.batch import Batch, FileRef
 from calibmon.state.events import Catalogue, Page, PageOfBatches
+from calibmon.store.failures import unless_gone
 from calibmon.store.files import MonitorFiles
+from calibmon.store.formats import INHERITED_FILE
 
 _BEFORE_ALL_TIMES = -(2**62)
 
@@ -54,6 +57,18 @@ class Timeline:
             if page.first < batch.sort_key:
                 earlier = (own for own in self.read(page)[::-1] if own.sort_key < batch.sort_key)
                 yield from (own for own in earlier if not own.withdrawn)
+
+    def first_state(self, baseline_id: str) -> AlarmState:
+        """Return the alarms' state before a baseline's first batch, which a promotion inherits."""
+        if self._files.baseline(baseline_id).promotion is not None:
+            with unless_gone():  # The promotions of format 1 inherited nothing.
+                return self._files.read(FileRef(baseline_id, INHERITED_FILE), AlarmState)
+        return AlarmState()
+
+    def last_state(self, baseline_id: str) -> AlarmState:
+        if pages := self._catalogue.timelines.get(baseline_id):
+            return self._files.read(pages[-1].checkpoint, AlarmState)
+        return self.first_state(baseline_id)
 
     @property
     def last_order(self) -> int:

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from calibmon.inputs.periods import Period, split_by_period
 from calibmon.inputs.sources import Readable, Source
 from calibmon.monitor.additions import Addition, add
+from calibmon.monitor.aliases import moved_alias
 from calibmon.monitor.deliveries import Deliveries
 from calibmon.monitor.known_rows import RowFinder
 from calibmon.monitor.open_monitor import OpenMonitor
@@ -92,6 +94,8 @@ class Watcher:
                         scoring.keep(addition.new_rows)
                         self._refresh()
                         position, result = added
+                        if result is not None and self._moved_alias:
+                            result = result.remarking(self._moved_alias)
                         return position, result or self._seen.result(position, addition.known_rows)
         return positions[0], self._seen.result(positions[0])
 
@@ -133,6 +137,10 @@ class Watcher:
         if isinstance(source, SparkSource):
             return SparkScoring(source, settings, against, monitor.ledger)
         return LocalScoring(source, monitor.model(baseline_id)[1], settings, against)
+
+    @cached_property
+    def _moved_alias(self) -> str | None:
+        return moved_alias(self._monitor.ledger, self._seen.head.state)
 
     def _refresh(self) -> State:
         self._seen = Deliveries(self._monitor, self._monitor.head_for_writing())

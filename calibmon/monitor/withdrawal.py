@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 
 from calibmon.clock import now
 from calibmon.errors import Refused, listing
@@ -22,22 +23,20 @@ def withdraw(monitor: OpenMonitor, name: str) -> Withdrawal:
 
 
 def withdraw_broken(monitor: OpenMonitor) -> list[Withdrawal]:
-    """Withdraw the batches of every `input` alarm of the version in use, from where each began."""
+    """Withdraw the batches of every `input` alarm since the reference, from where each began."""
     return _withdraw(monitor, _with_broken_inputs)
 
 
 def _with_broken_inputs(timeline: Timeline, state: State) -> list[Batch]:
-    judged = [batch for batch in timeline.scored_by(state.baseline_id) if batch.inputs is not None]
-    numbers = {
-        number
-        for last, batch in enumerate(judged, 1)
-        for alarm in batch.alarms
-        if alarm.kind == "input"
-        for number in (last, *range(alarm.onset.began_at, alarm.onset.raised_at))
-    }
+    scored = chain.from_iterable(map(timeline.scored_by, state.baselines))
+    judged, numbers = [batch for batch in scored if batch.inputs is not None], set[int]()
+    for at, batch in enumerate(judged):
+        for onset in (alarm.onset for alarm in batch.alarms if alarm.kind == "input"):
+            unnoticed = 0 if at - 1 in numbers else onset.raised_at - onset.began_at
+            numbers.update(range(max(at - unnoticed, 0), at + 1))
     if not numbers:
         raise Refused("No batch has a broken input. To withdraw another, give its name.")
-    return [judged[number - 1] for number in sorted(numbers)]
+    return [judged[at] for at in sorted(numbers)]
 
 
 def _withdraw(

@@ -23,6 +23,7 @@ class ModelRef:
     logged_name: str | None = None
     uuid: str | None = None
     family: str | None = None  # the uuid of the model inside any correction
+    alias: str | None = None  # by which the version was named
 
     def __str__(self) -> str:
         return (

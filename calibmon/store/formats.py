@@ -22,6 +22,7 @@ CATALOGUE = "catalogue"  # the folder of the monitor's own run that holds pages 
 DETAILS_FILE = "data/details.json"
 EVENT_FILE = "data/event.json"
 HASHES_FILE = "data/hashes.npy"
+INHERITED_FILE = "data/inherited.json.gz"
 HELD_OUT_FILE = "data/held_out.parquet"
 INPUTS_FILE = "data/inputs.json.gz"
 PROFILE_FILE = "data/profile.npz"

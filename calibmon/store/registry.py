@@ -1,5 +1,6 @@
 """Versions and aliases in the model registry."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +11,18 @@ from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from mlflow.models import Model
 
-from calibmon.errors import Refused
+from calibmon.errors import CalibmonError, Refused
 from calibmon.state.baseline import ModelRef
 from calibmon.store.failures import is_missing
 from calibmon.store.runs import Run
+from calibmon.store.tracking import quietly
 
-ALIAS = "calibrated"
+ALIAS, _UNUSED_ALIAS = "calibrated", "calibmon-unused"
 METHOD_TAG = "calibmon.method"
 FAMILY_TAG = "calibmon.family"
+MONITOR_TAG = "calibmon.monitor"
 RUN_TAG = "calibmon.run_id"
 FOLDER_TAG = "calibmon.artifacts"
 
@@ -28,10 +32,13 @@ class Version:
     name: str
     number: str
     tags: dict[str, str]
+    description: str
 
     @classmethod
     def of(cls, found: ModelVersion | None) -> "Version | None":
-        return None if found is None else cls(found.name, str(found.version), found.tags)
+        if found is None:
+            return None
+        return cls(found.name, str(found.version), found.tags, found.description or "")
 
 
 def name_for(client: MlflowClient, source: ModelRef, asked: str | None) -> str:
@@ -66,6 +73,30 @@ def version_numbered(client: MlflowClient, name: str, number: str) -> Version | 
 
 def tag_version(client: MlflowClient, name: str, number: str, tag: str, value: str) -> None:
     client.set_model_version_tag(name, number, tag, value)
+
+
+def family_of(version: Version) -> str | None:
+    """Return the uuid of a version's model, or of the model inside its correction."""
+    if FAMILY_TAG in version.tags:
+        return version.tags[FAMILY_TAG]
+    with quietly():
+        return Model.load(f"models:/{version.name}/{version.number}").model_uuid
+
+
+def check_alias(alias: str) -> None:
+    """Refuse a name that the registry would, before anything rests on it."""
+    if not re.fullmatch(r"[\w-]{1,255}", alias) or re.fullmatch(r"(?i)latest|v\d+", alias):
+        raise CalibmonError(
+            f"MLflow does not allow the alias {alias!r}. Use letters, digits, - and _, and neither "
+            "`latest` nor a name like `v2`."
+        )
+
+
+def check_rights(client: MlflowClient, version: Version, removes_alias: bool = False) -> None:
+    """Make writes that change nothing, but need the rights that moving an alias needs."""
+    client.update_model_version(version.name, version.number, version.description)
+    if removes_alias:
+        _unless_missing(client.delete_registered_model_alias, version.name, _UNUSED_ALIAS)
 
 
 def _unless_missing(get: Callable[..., Any], *names: str) -> Any:
@@ -108,6 +139,8 @@ def register(
         raise
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run.id, [LoggedModelOutput(logged.model_id, step=0)])
+    if monitor := run.params_and_tags()[1].get(MONITOR_TAG):
+        tags = {**tags, MONITOR_TAG: monitor}
     version = str(mlflow.register_model(logged.model_uri, name, tags=dict(tags)).version)
     client.update_model_version(name, version, description)
     holder = version_at(client, name, ALIAS)

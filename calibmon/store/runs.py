@@ -1,5 +1,6 @@
 """Writing to, and reading from, one run."""
 
+import getpass
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from mlflow.entities import Dataset, DatasetInput, LoggedModelInput, Metric, Par
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import BAD_REQUEST, RESOURCE_DOES_NOT_EXIST, ErrorCode
 from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.mlflow_tags import MLFLOW_USER
 from mlflow.utils.uri import is_local_uri
 
 from calibmon.errors import CalibmonError, TrackingUnavailable
@@ -38,6 +40,14 @@ class Links:
 
 
 _NO_LINKS = Links()
+
+
+def login_name() -> str | None:
+    """MLflow's own user name is not taken, since some servers want a token in its place."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return None
 
 
 def experiment_id(client: MlflowClient, name: str) -> str:
@@ -69,7 +79,8 @@ class Run:
     def start(
         cls, client: MlflowClient, experiment: str, name: str, tags: Mapping[str, str]
     ) -> "Run":
-        run = client.create_run(experiment, tags=dict(tags), run_name=name[:200])
+        tags = {**tags, MLFLOW_USER: login_name() or "unknown"}
+        run = client.create_run(experiment, tags=tags, run_name=name[:200])
         return cls(client, experiment, run.info.run_id)
 
     @classmethod
@@ -192,6 +203,9 @@ class Run:
 
     def param(self, name: str) -> str:
         return self.params_and_tags()[0][PREFIX + name]
+
+    def user(self) -> str:
+        return self.params_and_tags()[1].get(MLFLOW_USER, "unknown")
 
     def dataset_profiles(self, digest: str) -> list[str]:
         inputs = self.client.get_run(self.id).inputs

@@ -1,0 +1,151 @@
+"""A corrected version succeeds the one in use: its baseline, and the alarms that it leaves open."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from calibmon.alarms import inheriting
+from calibmon.alarms.alarm import Alarm
+from calibmon.alarms.blaming import LABELLED_KINDS
+from calibmon.alarms.detector import Kind
+from calibmon.alarms.evidence import Evidence
+from calibmon.alarms.incidents import AlarmState
+from calibmon.inputs.sources import Source
+from calibmon.monitor.open_monitor import OpenMonitor
+from calibmon.pipeline.baselines import measure_reference
+from calibmon.pipeline.measuring import measure_rows
+from calibmon.pipeline.provenance import provenance, with_measurement
+from calibmon.pipeline.scoring import StoredRows
+from calibmon.pipeline.trusting import Trust
+from calibmon.reports.wording import BatchReport
+from calibmon.scoring.records import Records, read_tables, write_tables
+from calibmon.serving.model import read_correction
+from calibmon.state.baseline import LoadedBaseline, ModelRef, Promotion
+from calibmon.state.batch import BatchDetails, FileRef
+from calibmon.state.events import State
+from calibmon.stats.report import ReferenceStats
+from calibmon.store import models, registry
+from calibmon.store.failures import unless_gone
+from calibmon.store.formats import HELD_OUT_FILE
+from calibmon.store.registry import Version
+
+_NOVELTY = ("novelty", "reach")
+_JUDGED_BATCHES, _SEARCHED_BATCHES = 16, 128
+# A report shows these beside the alarms, which hold them against the monitor's reference.
+_OF_THE_REFERENCE = ("auroc", "average_precision", "mean_confidence", "mean_score", "alert_rate")
+
+
+@dataclass(frozen=True)
+class Succession:
+    loaded: LoadedBaseline
+    alarms: AlarmState
+    mended: tuple[Kind, ...]
+
+
+class Successor:
+    """Measures a version's held-out rows, and the monitor's reference, under its correction."""
+
+    def __init__(self, monitor: OpenMonitor, state: State, version: Version, folder: Path) -> None:
+        self._monitor, self._old = monitor, monitor.loaded_baseline(state.baseline_id)
+        settings, spec = monitor.settings(state.baseline_id), self._old.baseline.output_spec
+        name, number = version.name, version.number
+        self.model = models.load(monitor.client, ModelRef(f"models:/{name}/{number}", name, number))
+        assert self.model.wrapper is not None
+        correction = replace(
+            read_correction(self.model.wrapper)[0], classes=spec.score_spec.classes
+        )
+        self._records = Records(folder / "rows.parquet", replace(spec, correction=correction))
+        digest = self._fetch_held_out(version)
+        report, self._stats, self._held_out, _ = measure_reference(
+            self._records, Trust("trust"), settings
+        )
+        self._reference, data_name = self._held_out, f"the held-out rows of version {number}"
+        with unless_gone():
+            rows = replace(self._records, path=monitor.files.reference_records(state.reference_id))
+            _, stats, self._reference, _ = measure_reference(rows, Trust("trust"), settings)
+            self._stats = _combined(self._stats, stats)
+        device, spec = self._records.device, self._records.output_spec
+        facts = provenance(data_name, digest, spec, device, self.model.ref, settings)
+        self.report = BatchReport(data_name, report, with_measurement(facts, report))
+
+    def after(self, state: State, promotion: Promotion) -> Succession:
+        """Return what the monitor goes on with, given the alarms that are open in `state`."""
+        old, timeline = self._old.baseline, self._monitor.timeline(state)
+        start, end = timeline.first_state(state.baseline_id), timeline.last_state(state.baseline_id)
+        mended: list[Kind] = []
+        for alarm in end.alarms:
+            if alarm.kind in LABELLED_KINDS:
+                follows = "calibration" in mended and inheriting.follows_calibration(
+                    old.rules, alarm
+                )
+                pairs = [] if follows else list(self._both_ways(state, end, alarm))
+                if follows or inheriting.is_mended(old.rules, end, alarm, pairs):
+                    mended.append(alarm.kind)
+        staying = {alarm.kind for alarm in end.alarms}.difference(mended)
+        rules = inheriting.inherited_rules(old.rules, self._reference, self._held_out, staying)
+        baseline = replace(
+            old,
+            model=self.model.ref,
+            output_spec=self._records.output_spec,
+            reference=self._stats,
+            data_name=self.report.name,
+            promotion=promotion,
+            rules=rules,
+        )
+        return Succession(
+            replace(self._old, baseline=baseline, fetch_records=lambda: self._records.path),
+            inheriting.inherited_state(old.rules, rules, start, end, staying),
+            tuple(mended),
+        )
+
+    def _fetch_held_out(self, version: Version) -> str:
+        """Write the version's held-out rows as records, and return their digest."""
+        stored = "/".join(filter(None, [version.tags.get(registry.FOLDER_TAG), HELD_OUT_FILE]))
+        with self._monitor.files.fetched(FileRef(version.tags[registry.RUN_TAG], stored)) as path:
+            tables = read_tables(path)
+            kept = (
+                own.select([c for c in own.column_names if c not in _NOVELTY]) for own in tables
+            )
+            write_tables(self._records.path, kept)
+            return Source.of(path).digest
+
+    def _both_ways(
+        self, state: State, alarms: AlarmState, alarm: Alarm
+    ) -> Iterator[tuple[Evidence, Evidence]]:
+        """Measure an alarm's latest batches by the old rules, before and after correction."""
+        files, old = self._monitor.files, self._old.baseline
+        lasted = alarms.histories[alarm.kind].last_number - alarm.onset.began_at + 1
+        counted = [
+            batch
+            for batch in self._monitor.timeline(state).latest(_SEARCHED_BATCHES)
+            if batch.baseline in state.baselines
+            and alarm.kind in batch.evidence
+            and not batch.is_spoiled
+        ]
+        for batch in counted[-min(max(lasted, 1), _JUDGED_BATCHES) :]:
+            with unless_gone(), files.fetched(batch.records) as path:
+                measure = partial(
+                    measure_rows,
+                    options=replace(files.read(batch.details, BatchDetails).options, resamples=0),
+                    terms=batch.terms,
+                    watched=batch.watched,
+                    baseline=old,
+                    fetch_reference=self._old.fetch_records,
+                )
+                before, after = (
+                    measure(StoredRows.of(Records(path, spec))).evidence
+                    for spec in (old.output_spec, self._records.output_spec)
+                )
+                if alarm.kind in before and alarm.kind in after:
+                    yield before, after
+
+
+def _combined(held_out: ReferenceStats, reference: ReferenceStats) -> ReferenceStats:
+    known = {k: own for k, own in reference.metrics.items() if k.startswith(_OF_THE_REFERENCE)}
+    return replace(
+        held_out,
+        metrics=held_out.metrics | known,
+        confidence=reference.confidence,
+        class_shares=reference.class_shares,
+    )
