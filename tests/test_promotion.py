@@ -39,7 +39,7 @@ def test_each_monitor_of_a_model_ships_its_own_correction(client, logged):
         north.promote(version=3)
     moved = north.promote()
     assert moved.version == "2" and "mlflow.sklearn.load_model cannot load" in str(moved)
-    with pytest.raises(Refused, match="correction of the monitor 'north'.*--alias"):
+    with pytest.raises(Refused, match=r"correction of the monitor 'north'.*--alias"):
         south.promote()
     assert (south.promote(alias="south").version, champion(client)) == ("3", 2)
 
@@ -108,7 +108,7 @@ def test_a_promotion_that_leaves_the_shift_leaves_its_alarm(logged):
 def test_a_lost_ranking_and_strange_rows_outlast_a_promotion(logged):
     def batch(seed, sharpness=0.8, strange=300):
         rows = loans(3000, seed, sharpness)
-        return rows.assign(income=rows["income"].mask(rows.index < strange, rows["income"] + 3000))
+        return rows.assign(region=rows["region"].mask(rows.index < strange, "Mars"))
 
     monitor = made()
     monitor.watch(batch(2))
@@ -133,7 +133,7 @@ def test_what_is_ordinary_stays_known_after_a_promotion(logged):
     monitor = made(reference=pd.concat(loans(500, s, 2, random.normal(0, 0.5)) for s in range(30)))
     assert not days(range(100, 124), 0)[-1].alarms
     assert "calibration" in kinds(days(range(130, 136), 2)[-1])
-    assert monitor.recalibrate(method="intercept").registered
+    assert monitor.recalibrate(loans(2000, 136, 2, 2), method="intercept").registered
     assert "calibration" in monitor.promote().mended
     later = days(range(140, 150), 2)
     assert not any("calibration" in kinds(own) for own in later)

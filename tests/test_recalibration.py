@@ -242,8 +242,7 @@ def test_a_users_own_alias_called_calibrated_stays(client, monitor):
     client.set_registered_model_alias("loans", "calibrated", "1")
     assert "is yours" in cli("recalibrate").one["reason"]
     assert client.get_registered_model("loans").aliases == {"calibrated": 1}
-    assert cli("promote").status == 4
-    assert cli("promote --version 2").one["version"] == "2"
+    assert cli("promote").one["version"] == "2"
 
 
 def test_rows_come_from_the_batches_since_a_date(monitor):

@@ -66,6 +66,7 @@ def _baseline_from_1(old: Fields) -> Fields:
         ("scales", "matrix", "knots", "slopes"), ()
     )
     return old | {
+        "model": old["model"] and old["model"] | {"alias": None},
         "rules": rules
         | {name: [] for name in ("performance", "alert_rate", "class_shares")}
         | {"distributions": confidence, "ood": ood, "periods": {}}

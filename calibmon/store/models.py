@@ -72,7 +72,7 @@ def pin(client: MlflowClient, uri: str) -> ModelRef:
         raise CalibmonError(
             f"There is no model {uri}: {error.message} Check the URI and MLFLOW_TRACKING_URI."
         ) from None
-    return ModelRef(f"models:/{name}/{version.version}", name, str(version.version))
+    return ModelRef(f"models:/{name}/{version.version}", name, str(version.version), alias=alias)
 
 
 def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:

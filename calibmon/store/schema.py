@@ -35,6 +35,7 @@ class Model(Stored):
     logged_name: str | None
     uuid: str | None
     family: str | None
+    alias: str | None
 
 
 class Column(Stored):
