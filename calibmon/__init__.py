@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 from calibmon.errors import CalibmonError
 
 if TYPE_CHECKING:
-    from calibmon.api import TemperatureFit, assess, fit_temperature
+    from calibmon.api import Acceptance, TemperatureFit, accept_threshold, assess, fit_temperature
     from calibmon.monitor.api import Monitor, monitors
     from calibmon.stats.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Acceptance",
     "CalibmonError",
     "Monitor",
     "Report",
     "TemperatureFit",
+    "accept_threshold",
     "assess",
     "fit_temperature",
     "monitors",

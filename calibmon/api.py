@@ -11,6 +11,7 @@ import torch
 from calibmon.errors import CalibmonError, Undefined
 from calibmon.serving.padding import with_padding_filled
 from calibmon.settings import Settings, parse_settings
+from calibmon.stats.acceptance import Acceptance, find_acceptance
 from calibmon.stats.arrays import to_array, to_tensor
 from calibmon.stats.class_order import check_class_order, stride_for
 from calibmon.stats.classes import (
@@ -39,7 +40,14 @@ from calibmon.stats.validation import (
     sum_to_one,
 )
 
-__all__ = ["Report", "TemperatureFit", "assess", "fit_temperature"]
+__all__ = [
+    "Acceptance",
+    "Report",
+    "TemperatureFit",
+    "accept_threshold",
+    "assess",
+    "fit_temperature",
+]
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,36 @@ def fit_temperature(
     except Undefined as reason:
         raise Undefined(f"The temperature is undefined: {reason}.") from None
     return TemperatureFit(found.value, found.low, found.high, predictions.score_spec.epsilon)
+
+
+def accept_threshold(
+    labels: Any,
+    *,
+    max_error: float,
+    probabilities: Any = None,
+    logits: Any = None,
+    classes: Sequence[Label] | None = None,
+    positive: Label | None = None,
+    weights: Any = None,
+    clusters: Any = None,
+    unknown_labels: UnknownLabels = "error",
+) -> Acceptance:
+    """Find the lowest confidence at which rows can be accepted without review.
+
+    Among new rows like these, the accepted ones are wrong at most `max_error` of the time, at 95%
+    confidence. The other arguments are those of `assess`.
+    """
+    settings = parse_settings(
+        {"classes": classes, "positive": positive, "unknown_labels": unknown_labels}
+        | {"max_error": max_error}
+    )
+    if settings.max_error is None:
+        raise CalibmonError("Give `max_error`, such as 0.05.")
+    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    try:
+        return find_acceptance(predictions, settings.max_error)
+    except Undefined as reason:
+        raise Undefined(f"The threshold is undefined: {reason}.") from None
 
 
 def _predictions(

@@ -109,6 +109,9 @@ class Settings:
     cost_false_positive: float | None = _setting(None, "The cost of one false alert.", ge=0)
     cost_false_negative: float | None = _setting(None, "The cost of one missed positive.", ge=0)
     beta: float = _setting(1.0, "How much recall outweighs precision in F-beta.", gt=0)
+    max_error: float | None = _setting(
+        None, "The highest error rate among rows that are accepted without review.", gt=0, lt=1
+    )
     alias: str = _setting("champion", "The alias that promote moves.")
 
     def __post_init__(self) -> None:

@@ -41,6 +41,13 @@ class Rows:
         log_odds = self.event.log_odds[:, 0]
         return ((log_odds if score_spec.positive else -log_odds) > score_spec.own_threshold).long()
 
+    def decided_confidence(self, score_spec: ScoreSpec) -> torch.Tensor:
+        """Return the probability of each of those labels."""
+        if score_spec.own_threshold is None:
+            return self.confidence
+        is_top = self.decided(score_spec) == self.predicted
+        return torch.where(is_top, self.confidence, 1 - self.confidence)
+
     def happened(self, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
         return labels == (self.predicted if score_spec.positive is None else score_spec.positive)
 
