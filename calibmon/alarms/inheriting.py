@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -58,27 +58,34 @@ def inherited_rules(
 ) -> AlarmRules:
     """Combine the rules of the reference and of the held-out rows, both under the correction.
 
-    A kind whose alarm is `staying` keeps its standard. Every detector keeps its place, by which
-    histories and periods know it.
+    A kind whose alarm is `staying` keeps its standard. Only the promise is always the version's.
     """
+    promised = tuple(own for own in held_out.performance if own[1].share == "accepted")
+    performance = [
+        own for own in old.performance or held_out.performance if own[1].share != "accepted"
+    ]
     rules = replace(
         old,
+        calibration=_in_place(
+            old.calibration or held_out.calibration,
+            () if "calibration" in staying else held_out.calibration,
+        ),
+        performance=promised
+        + _in_place(performance, () if "performance" in staying else held_out.performance),
         distributions=_in_place(old.distributions, reference.distributions),
         alert_rate=_in_place(old.alert_rate, reference.alert_rate),
         class_shares=_in_place(old.class_shares, reference.class_shares),
     )
-    periods = dict(old.periods)
-    if _names(old, "confidence") == _names(reference, "confidence") and reference.periods:
-        periods["confidence"] = reference.periods["confidence"]
-    for kind in ("calibration", "performance"):
-        if not old.detectors(kind):
-            detectors = getattr(held_out, kind)
-            periods |= {own: held_out.periods[own] for own in held_out.periods if own == kind}
-        else:
-            others = () if kind in staying else getattr(held_out, kind)
-            detectors = _in_place(getattr(old, kind), others)
-        changed: dict[str, Any] = {kind: detectors}
-        rules = replace(rules, **changed)
+    periods = {}
+    for kind in KINDS:
+        # Signals without labels depend on the correction, but those with labels hardly vary by it.
+        sources = [reference] * (kind == "confidence") + [old, held_out]
+        for source in [own for own in sources if kind in own.periods and own.detectors(kind)][:1]:
+            places = _places(source, rules, kind)
+            periods[kind] = tuple(
+                replace(own, signals=[_moved(each, places) for each in own.signals])
+                for own in source.periods[kind]
+            )
     return replace(rules, periods=periods)
 
 
@@ -87,33 +94,50 @@ def inherited_state(
 ) -> AlarmState:
     """Return the state to go on from. The old version was watched from `start` to `end`."""
     histories, alarms = {}, {alarm.kind: alarm for alarm in end.alarms}
-    for kind in filter(end.histories.__contains__, KINDS):
-        history, pairs = (
-            end.histories[kind],
-            zip(old.detectors(kind), new.detectors(kind), strict=True),
-        )
-        firsts = [start.histories.get(kind, History()).last_number + 1]
-        firsts += [alarms[kind].onset.began_at] if kind in alarms else []
-        stretches = sorted(
-            {0, *(history.last_number - max(first, firsts[0]) + 1 for first in firsts)}
-        )
-        touched, rebased = set(), set()
-        for at, ((_, before), (_, after)) in enumerate(pairs):
-            if _measure_of(before) not in _UNTOUCHED:
-                touched.add(at)
-            if kind != "confidence" and before != after:
-                rebased.add(at)
-        histories[kind] = _centred(_without_sums(history, touched), rebased, stretches)
-    kept = tuple(alarm for alarm in end.alarms if alarm.kind in staying)
-    return AlarmState(histories, kept, end.inputs)
+    for kind, history in end.histories.items():
+        places, before = _places(old, new, kind), old.detectors(kind)
+        # The level of the signals may have moved at the last promotion, and at the alarm's start.
+        own = history.last_number - start.histories.get(kind, History()).last_number
+        alarmed = history.last_number - alarms[kind].onset.began_at + 1 if kind in alarms else 0
+        kept = [
+            at if at is not None and _measure_of(before[at][1]) in _UNTOUCHED else None
+            for at in places
+        ]
+        rebased = [
+            at
+            for at, place in enumerate(places)
+            if kind != "confidence"
+            and place is not None
+            and before[place] != new.detectors(kind)[at]
+        ]
+        if places:
+            history = _rearranged(history, kept, places)
+            histories[kind] = _centred(history, rebased, sorted({0, min(alarmed, own), own}))
+        if kind in alarms and alarms[kind].onset.detector in places:
+            onset = alarms[kind].onset
+            alarms[kind] = replace(
+                alarms[kind], onset=replace(onset, detector=places.index(onset.detector))
+            )
+        else:
+            alarms.pop(kind, None)
+    return AlarmState(
+        histories, tuple(own for k, own in alarms.items() if k in staying), end.inputs
+    )
 
 
 def _measure_of(detector: Detector) -> str:
     return getattr(detector, "share", getattr(detector, "quantity", ""))
 
 
-def _names(rules: AlarmRules, kind: Kind) -> list[tuple[Group, str]]:
-    return [(group, _measure_of(detector)) for group, detector in rules.detectors(kind)]
+def _places(old: AlarmRules, new: AlarmRules, kind: Kind) -> list[int | None]:
+    """Return where each of the new detectors stood among the old, if it did."""
+    known = {(g, _measure_of(own)): at for at, (g, own) in enumerate(old.detectors(kind))}
+    return [known.get((group, _measure_of(own))) for group, own in new.detectors(kind)]
+
+
+def _moved(signals: list[list[float]], places: Sequence[int | None]) -> list[list[float]]:
+    """The scores' own signals stay at the end."""
+    return signals and [*([] if at is None else signals[at] for at in places), signals[-1]]
 
 
 def _in_place(
@@ -126,17 +150,20 @@ def _in_place(
     )
 
 
-def _without_sums(history: History, detectors: set[int]) -> History:
+def _rearranged(
+    history: History, of_sums: Sequence[int | None], of_signals: Sequence[int | None]
+) -> History:
     buckets = (
         replace(
-            own, sums=[[0.0] * len(v) if at in detectors else v for at, v in enumerate(own.sums)]
+            own, sums=[[0.0] * len(own.sums[0]) if at is None else own.sums[at] for at in of_sums]
         )
         for own in history.buckets
     )
-    return replace(history, buckets=tuple(buckets))
+    recent = (replace(seen, signals=_moved(seen.signals, of_signals)) for seen in history.recent)
+    return History(tuple(buckets), tuple(recent))
 
 
-def _centred(history: History, detectors: set[int], stretches: Sequence[int]) -> History:
+def _centred(history: History, detectors: Sequence[int], stretches: Sequence[int]) -> History:
     """Take each stretch's level out of some detectors' signals, which leaves their variation.
 
     `stretches` has their bounds, counted from the newest batch.

@@ -21,6 +21,9 @@ def performance_in(outcomes: OutcomeSummary, metric: str) -> tuple[float, float]
         return totals.mean("correct"), 1.0
     if metric == "auroc":
         return _auroc(outcomes)
+    if metric == "accepted":
+        part = totals.mean("accepted")
+        return 1 - totals.mean("accepted_wrong") / part if part else 0.0, part
     part = totals.mean("happened" if metric == "recall" else "alert")
     return totals.mean("true_alert") / part if part else 0.0, part
 

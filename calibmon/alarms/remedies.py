@@ -52,6 +52,10 @@ def recalibrate(method: str) -> Remedy:
     return Remedy("recalibrate", f"calibmon recalibrate --method {method}")
 
 
+def new_promise(max_error: float) -> Remedy:
+    return Remedy("recalibrate", f"{recalibrate('auto').text} --max-error {max_error:.6g}")
+
+
 def mend_the_feed(columns: Sequence[str], has_monitor: bool = True) -> Remedy:
     named = ", ".join(f"`{name}`" for name in columns[:MOST_NAMED_COLUMNS])
     then = "measure again"

@@ -49,9 +49,12 @@ class AlarmRules:
             performance |= {"recall": options.threshold, "precision": options.threshold}
         quantities: list[Quantity] = ["predicted", "confidence"] if spec.binary else ["confidence"]
         has_alerts = spec.binary or options.threshold is not None
+        promised: tuple[tuple[Group, ShareDetector], ...] = ()
+        if spec.promise is not None:
+            promised = ((WHOLE, ShareDetector.of_promise(whole, spec.promise.max_error)),)
         return cls(
             _found((group, CalibrationDetector.of(by_group[group])) for group in largest),
-            shares(largest, performance),
+            promised + shares(largest, performance),
             _found((WHOLE, DistributionDetector.of(whole, each)) for each in quantities),
             shares([WHOLE] if has_alerts else [], {"alert": options.alert_threshold}),
             _found([(WHOLE, ClassShareDetector.of(whole, spec))]),

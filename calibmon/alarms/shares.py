@@ -24,6 +24,7 @@ from calibmon.alarms.remedies import (
     SEE_THE_INPUTS,
     Remedy,
     after_a_loss_of_auroc,
+    new_promise,
 )
 from calibmon.stats.arrays import Array, ratio
 from calibmon.stats.grouping import Group
@@ -31,11 +32,14 @@ from calibmon.stats.measure import Summaries
 from calibmon.stats.summary import Summary
 from calibmon.stats.totals import Totals
 
-Share = Literal["auroc", "accuracy", "recall", "precision", "alert", "flagged", "outside"]
-PERFORMANCE: tuple[Share, ...] = ("auroc", "accuracy", "recall", "precision")
+Share = Literal[
+    "auroc", "accuracy", "recall", "precision", "accepted", "alert", "flagged", "outside"
+]
+PERFORMANCE: tuple[Share, ...] = ("auroc", "accuracy", "recall", "precision", "accepted")
 
 _LEAST_ROWS = 50
 _RARE = 0.03
+_EXACT = 1e9  # as many rows as make a share exact
 _LEAST_LABELLED_ROWS = 10
 _CAUTIONS = {"alert": WITHOUT_LABELS, "outside": OF_FOREIGN_ROWS}
 _NAMES: dict[Share, str] = {
@@ -43,6 +47,7 @@ _NAMES: dict[Share, str] = {
     "accuracy": "accuracy",
     "recall": "recall",
     "precision": "precision",
+    "accepted": "the accuracy of the accepted rows",
     "alert": "the alert rate",
     "flagged": "the share of rows unlike the reference",
     "outside": "the share of rows that are extreme in many inputs at once",
@@ -77,6 +82,13 @@ class ShareDetector:
             return None  # Such rows are ordinary here, and the flag alone must do.
         return cls(share, rows, rows * value, correlation, threshold)
 
+    @classmethod
+    def of_promise(cls, summary: Summary, max_error: float) -> "ShareDetector":
+        """The accepted rows are held to the promise, whatever the reference's error was."""
+        totals = _totals(summary, "accepted")
+        correlation = correlation_of(totals, "correct") if totals else 0.0
+        return cls("accepted", _EXACT, _EXACT * (1 - max_error), correlation)
+
     @property
     def known(self) -> float:
         return self.counted / self.rows
@@ -86,6 +98,8 @@ class ShareDetector:
         spread = self.known * (1 - self.known)
         if self.share == "alert":
             return max(0.4 * spread, 0.005)
+        if self.share == "accepted":
+            return 0.2 * spread
         if self.share in PERFORMANCE:
             return max(0.2 * spread, 0.02)
         return 0.02 if self.share == "flagged" else 0.1
@@ -109,12 +123,15 @@ class ShareDetector:
     def evidence(self, summaries: Summaries, group: Group) -> Array | None:
         summary = summaries.by_group[group]
         is_comparable = self.threshold in (None, summaries.options.alert_threshold)
-        if _totals(summary, self.share) is None or not is_comparable:
+        if (totals := _totals(summary, self.share)) is None or not is_comparable:
+            return None
+        if self.share == "accepted" and "accepted" not in totals.names:
             return None
         if self.share in PERFORMANCE and not counts_for_performance(summaries, group, self.share):
             return None
         (value, rows), unlike = _measured(summary, self.share, self.correlation), 0.0
-        if self.share in PERFORMANCE and (like := summaries.like_reference.get(group)):
+        like = summaries.like_reference.get(group)
+        if like and self.share in PERFORMANCE and self.share != "accepted":
             expected, like_rows = _measured(like, self.share, self.correlation)
             if like_rows < _LEAST_LABELLED_ROWS:
                 return None
@@ -155,6 +172,9 @@ class ShareDetector:
         if self.share == "flagged":
             finding = f"too many rows are unlike the reference: {now:.1%} are flagged"
             return f"{finding}, up from {known:.1%}", AFTER_STRANGE_ROWS
+        if self.share == "accepted":
+            finding = f"{1 - now:.1%} of the rows accepted without review are wrong"
+            return f"{finding}, where `max_error` is {1 - known:.1%}", new_promise(1 - known)
         name = _NAMES[self.share] + (f" at {self.threshold:g}" if self.threshold else "")
         spec, move = ".3f" if self.share == "auroc" else ".1%", "risen" if now > known else "fallen"
         finding = f"{name} has {move} from {known:{spec}} to {now:{spec}}"

@@ -31,7 +31,7 @@ FILES = ("encoding", "decimal", "date_format", "sheet")
 MEASURING = ("bins", "resamples", "seed", "plots")
 LABELS = ("label_delay", "selective_labels")
 COMPUTING = ("device", "chunk_rows")
-DECISIONS = ("threshold", "cost_false_positive", "cost_false_negative", "beta")
+DECISIONS = ("threshold", "cost_false_positive", "cost_false_negative", "beta", "max_error")
 
 
 def settings_options(*names: str) -> Callable[[Any], Any]:

@@ -21,9 +21,11 @@ from calibmon.pipeline.trusting import Trust
 from calibmon.reports.wording import BatchReport
 from calibmon.scoring.records import Records, read_tables, write_tables
 from calibmon.serving.model import read_correction
+from calibmon.serving.promise import read_promise
 from calibmon.state.baseline import LoadedBaseline, ModelRef, Promotion
 from calibmon.state.batch import BatchDetails, FileRef
 from calibmon.state.events import State
+from calibmon.stats.acceptance import find_acceptance
 from calibmon.stats.report import ReferenceStats
 from calibmon.store import models, registry
 from calibmon.store.failures import unless_gone
@@ -56,7 +58,14 @@ class Successor:
             read_correction(self.model.wrapper)[0], classes=spec.score_spec.classes
         )
         self._records = Records(folder / "rows.parquet", replace(spec, correction=correction))
-        digest = self._fetch_held_out(version)
+        digest, promise = self._fetch_held_out(version), read_promise(self.model.wrapper)
+        earlier = spec.score_spec.promise
+        if promise is None and (max_error := earlier.max_error if earlier else settings.max_error):
+            # The old threshold means nothing on the corrected scores.
+            promise = find_acceptance(self._records, max_error).promise
+        self._records = replace(
+            self._records, output_spec=self._records.output_spec.promising(promise)
+        )
         report, self._stats, self._held_out, _ = measure_reference(
             self._records, Trust("trust"), settings
         )

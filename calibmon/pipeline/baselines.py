@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from calibmon.alarms.rules import AlarmRules
 from calibmon.clock import now
+from calibmon.errors import CalibmonError, Undefined
 from calibmon.inputs.features import as_in_reference
 from calibmon.inputs.row_hashes import text_keys
 from calibmon.inputs.sources import Source
@@ -27,6 +28,7 @@ from calibmon.scoring.scorer import Scorer
 from calibmon.serving.novelty import SUSPECT_LEVEL, Profile
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
+from calibmon.stats.acceptance import Acceptance, find_acceptance
 from calibmon.stats.accuracy import AccuracyModel
 from calibmon.stats.grouping import MISSING_GROUP, WHOLE, Group
 from calibmon.stats.measure import Summaries, measure
@@ -50,6 +52,7 @@ def build_baseline(
             f"Rows unlike the reference cannot be flagged: that needs a reference of {LEAST_ROWS} "
             "rows, in several clusters if it has any."
         )
+    records, acceptance = with_promise(replace(records, labels_until=trust.labels_until), settings)
     report, stats, rules, groups = measure_reference(records, trust, settings)
     inputs = profile_inputs(rows, columns, scorer)
     baseline = Baseline(
@@ -70,7 +73,21 @@ def build_baseline(
     )
     facts = with_measurement(details.provenance, report, records.clustered_by_id)
     loaded = LoadedBaseline(baseline, profile, rows.output.sample, lambda: records.path, inputs)
-    return loaded, BatchReport(rows.source.name, report, facts, notes=notes)
+    return loaded, BatchReport(rows.source.name, report, facts, notes=notes, acceptance=acceptance)
+
+
+def with_promise(records: Records, settings: Settings) -> tuple[Records, Acceptance | None]:
+    """Choose the threshold that `max_error` asks for, unless the model's version has it already."""
+    promise = records.score_spec.promise
+    if settings.max_error is None or (promise and promise.max_error == settings.max_error):
+        return records, None
+    try:
+        found = find_acceptance(records, settings.max_error)
+    except Undefined:
+        raise CalibmonError(
+            "`max_error` needs a reference with labels. Name them in `target`."
+        ) from None
+    return replace(records, output_spec=records.output_spec.promising(found.promise)), found
 
 
 def measure_reference(

@@ -1,6 +1,7 @@
 """Scored rows -> what is found in them, by the labels that can be trusted."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.incidents import AlarmState
 from calibmon.causes.changes import compare_inputs
 from calibmon.clock import now
+from calibmon.errors import Undefined
 from calibmon.pipeline.causes import with_causes
 from calibmon.pipeline.provenance import provenance_of, with_measurement
 from calibmon.pipeline.scoring import ScoredRows, StoredRows
@@ -24,6 +26,7 @@ from calibmon.scoring.row_times import RowTimes
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline, ModelRef
 from calibmon.state.batch import BatchDetails, LabelTerms
+from calibmon.stats.acceptance import find_acceptance
 from calibmon.stats.accuracy_record import AccuracyRecord
 from calibmon.stats.estimate import Estimate
 from calibmon.stats.grouping import WHOLE, summarise_groups
@@ -134,8 +137,14 @@ def measure_alone(
     baseline, name = against.baseline if against else None, rows.source.name
     details, terms = details_of(rows, model, against, settings), terms_now(settings)
     fetch = against.fetch_records if against else None
-    measured = measure_rows(rows.stored, details.options, terms, now(), baseline, fetch)
-    batch = measured.batch_report(name, details, baseline)
+    stored, acceptance = rows.stored, None
+    if baseline is None and settings.max_error and not stored.records.score_spec.promise:
+        with suppress(Undefined):
+            acceptance = find_acceptance(stored.source, settings.max_error)
+            spec = stored.records.output_spec.promising(acceptance.promise)
+            stored = stored.read_as(replace(stored.records, output_spec=spec))
+    measured = measure_rows(stored, details.options, terms, now(), baseline, fetch)
+    batch = replace(measured.batch_report(name, details, baseline), acceptance=acceptance)
     alarms: tuple[Alarm, ...] = ()
     if baseline is not None:
         is_waiting = bool(batch.report.diagnosis and batch.report.diagnosis.is_waiting)

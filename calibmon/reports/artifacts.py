@@ -12,6 +12,7 @@ import pandas as pd
 from calibmon.recalibration.judging import HoldoutEvaluation
 from calibmon.reports.document import Document, table_text
 from calibmon.reports.wording import BatchReport
+from calibmon.stats.acceptance import Acceptance
 
 PAGE = "report.html"
 _PAGE_ROWS = 50
@@ -28,7 +29,8 @@ def batch_files(batch: BatchReport, document: Document, plots: str) -> Files:
     for name, found in (("inputs", changes), ("segments", segments)):
         tables[name] = pd.DataFrame(map(vars, found)) if found else None
     tables["reliability"] = report.curves and report.curves.equal_width
-    return _files(document, tables, {} if plots == "none" else _batch_figures(batch), plots)
+    figures = {} if plots == "none" else _batch_figures(batch)
+    return _files(document, tables, figures, plots, batch.acceptance)
 
 
 def _batch_figures(batch: BatchReport) -> Figures:
@@ -36,8 +38,6 @@ def _batch_figures(batch: BatchReport) -> Figures:
 
     report = batch.report
     figures: Figures = {}
-    if batch.inputs.pictures:
-        figures["inputs"] = partial(input_changes.before_and_after, batch.inputs.pictures)
     if report.curves is not None:
         figures["reliability"] = partial(reliability.reliability, report)
         bins = report.curves.equal_width
@@ -46,25 +46,42 @@ def _batch_figures(batch: BatchReport) -> Figures:
             figures["reliability_log_odds"] = partial(reliability.on_log_odds, report)
     if report.classwise is not None:
         figures["worst_classes"] = partial(reliability.worst_classes, report.classwise.worst())
+    if batch.inputs.pictures:
+        figures["inputs"] = partial(input_changes.before_and_after, batch.inputs.pictures)
     figures["confidence"] = partial(distributions.confidence, report, batch.reference)
     if report.novelty_grid is not None and batch.reference is not None:
         figures["novelty"] = partial(distributions.novelty, report)
     return figures
 
 
-def evaluation_files(evaluation: HoldoutEvaluation, document: Document, plots: str) -> Files:
+def evaluation_files(
+    evaluation: HoldoutEvaluation,
+    document: Document,
+    plots: str,
+    acceptance: Acceptance | None = None,
+) -> Files:
     figures: Figures = {}
     if plots != "none":
         from calibmon.reports.reliability import side_by_side
 
         both = {"Before": evaluation.before, "After": evaluation.after}
         figures["before_after"] = partial(side_by_side, both)
-    return _files(document, evaluation.tables, figures, plots)
+    return _files(document, evaluation.tables, figures, plots, acceptance)
 
 
 def _files(
-    document: Document, tables: Mapping[str, pd.DataFrame | None], figures: Figures, plots: str
+    document: Document,
+    tables: Mapping[str, pd.DataFrame | None],
+    figures: Figures,
+    plots: str,
+    acceptance: Acceptance | None,
 ) -> Files:
+    if acceptance is not None:
+        tables = {**tables, "acceptance": acceptance.curve}
+    if acceptance is not None and plots != "none":
+        from calibmon.reports.acceptance_curve import error_against_share
+
+        figures = figures | {"acceptance": partial(error_against_share, acceptance)}
     # Tables have the layout of `mlflow.log_table`. A CSV file would let a spreadsheet run a label.
     files = {
         f"tables/{name}.json": table.to_json(

@@ -12,6 +12,7 @@ from calibmon.clock import as_text
 from calibmon.reports.cause_wording import cause_tables, segments_sentence
 from calibmon.reports.document import Advice, Document, cell_text
 from calibmon.state.batch import Outcome
+from calibmon.stats.acceptance import Acceptance
 from calibmon.stats.accuracy import FEW_LABELS
 from calibmon.stats.at_threshold import NO_COSTS, NO_THRESHOLD
 from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
@@ -51,6 +52,7 @@ class BatchReport:
     remarks: tuple[Remark, ...] = ()
     inputs: InputComparison = field(default_factory=InputComparison)
     search: SegmentSearch | None = None
+    acceptance: Acceptance | None = None  # where these rows chose the threshold
 
 
 def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") -> str:
@@ -91,6 +93,7 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
         verdict = Advice(str(verdict), cure)
     inputs, is_binary = batch.inputs.changes, report.score_spec.binary
     found = [segments_sentence(batch.search, is_binary)] if batch.search else []
+    found += [acceptance_sentence(batch.acceptance)] if batch.acceptance else []
     return replace(
         document,
         verdict=[*opening, verdict, *found],
@@ -98,6 +101,16 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
         | _tables(batch, shows_ood_rows="ood" in kinds),
         notes=[*(each.text for each in batch.remarks), *batch.notes, *document.notes],
         details=cause_tables(None, inputs) | _details(batch),
+    )
+
+
+def acceptance_sentence(found: Acceptance) -> str:
+    aim = f"at most {100 * found.max_error:g}% of errors"
+    if found.promise is None:
+        return f"No threshold can promise {aim}. Give more labelled rows, or a higher `max_error`."
+    return (
+        f"For {aim}, accept the rows with a confidence of {found.threshold:.12g} or more: "
+        f"{found.accepted_share:.1%} of those that chose it."
     )
 
 
@@ -177,6 +190,16 @@ def _numbers(
                 f"Checked on {metrics['estimated_accuracy_checks']} labelled periods and batches, "
                 f"it typically missed by {100 * metrics['estimated_accuracy_miss']:.1f} points"
             )
+    if "accepted_share" in metrics:
+        wrong = (
+            f"; {figure('accepted_error', '.1%')} of them wrong"
+            if "accepted_error" in metrics
+            else ""
+        )
+        lines.append(
+            f"Accepted without review: {metrics['accepted_share']:.1%} of rows{wrong}; "
+            f"`max_error` is {metrics['max_error']:.1%}"
+        )
     scores = {"mean_score": ("Mean score", ".3f"), "alert_rate": ("Alert rate", ".1%")}
     if told := [
         f"{word} {metrics[n]:{spec}}{then(n, spec)}"

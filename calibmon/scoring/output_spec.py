@@ -12,6 +12,7 @@ from calibmon.serving.answers import LABELS_ONLY
 from calibmon.serving.correction import Correction
 from calibmon.serving.flavours.base import Scored
 from calibmon.serving.flavours.transformers import Transformers
+from calibmon.serving.promise import Promise
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 from calibmon.stats.classes import (
@@ -47,6 +48,9 @@ class OutputSpec:
     def served_spec(self) -> ScoreSpec:
         is_corrected = self.correction.method != "none"
         return self.score_spec.after(self.correction) if is_corrected else self.score_spec
+
+    def promising(self, promise: Promise | None) -> "OutputSpec":
+        return replace(self, score_spec=replace(self.score_spec, promise=promise))
 
     def encode(self, labels: pd.Series, locate: Locate = by_position) -> Array:
         """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
@@ -121,7 +125,7 @@ def settle_output_spec(
         normalised = output == "logits" and score_stats.exponentials_sum_to_one
         known = Correction(output, classes, positive, epsilon, normalised)
     score_spec, correction = (
-        ScoreSpec(output, classes, positive, known.epsilon),
+        ScoreSpec(output, classes, positive, known.epsilon, promise=scorer.promise),
         replace(known, classes=classes),
     )
     return OutputSpec(

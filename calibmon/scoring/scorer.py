@@ -27,6 +27,7 @@ from calibmon.serving.flavours.pytorch import PyTorch, widened
 from calibmon.serving.flavours.transformers import Transformers
 from calibmon.serving.model import read_correction
 from calibmon.serving.padding import with_padding_filled
+from calibmon.serving.promise import Promise, read_promise
 from calibmon.serving.usage import Usage
 from calibmon.serving.views import fold
 from calibmon.settings import Settings
@@ -49,6 +50,7 @@ class Scorer:
 
     flavour: Flavour | None = None
     correction: Correction | None = None  # of a version that calibmon registered
+    promise: Promise | None = None  # likewise
 
     def __init__(self, settings: Settings) -> None:
         self.device = resolve_device(settings.device)
@@ -104,6 +106,7 @@ class ModelScorer(Scorer):
             usage = Usage(settings.scores, checked_params(model, settings.params))
         else:
             self.correction, usage = read_correction(wrapper)
+            self.promise = read_promise(wrapper)
         try:
             self.flavour = flavour = flavour_of(model, usage)
         except NoScores as reason:

@@ -13,6 +13,7 @@ from .flavours import flavour_of
 from .flavours.base import Flavour, row_count
 from .loading import load_pyfunc
 from .novelty import FLAG_LEVEL, Profile
+from .promise import read_promise
 from .usage import Usage
 from .versions import FORMAT_VERSION, check_version
 from .views import view_of
@@ -58,6 +59,7 @@ class CalibratedModel:
         self._flavour.serve_on(model_config.get("device"))
         profile = self.folder / PROFILE_FILE
         self._profile = Profile.load(profile) if profile.exists() else None
+        self._promise = read_promise(self.folder)
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         params = dict(params or {})
@@ -74,20 +76,23 @@ class CalibratedModel:
 
     def _full(self, data: Any) -> dict[str, Any]:
         profile, correction = self._profile, self._correction
-        if profile is None:
-            raise ValueError("The output 'full' needs a version registered with `abstain`.")
-        scored = self._flavour.score(data, hidden=profile.hidden is not None)
-        view = view_of(data, profile.numeric, profile.categorical, scored.hidden, row_count(data))
-        novelty = profile.p_values(
-            profile.strangeness(view, correction.uncorrected_logits(scored.scores))
-        )
+        if profile is None and self._promise is None:
+            raise ValueError(
+                "The output 'full' needs a version registered with `abstain` or `max_error`."
+            )
+        scored = self._flavour.score(data, hidden=bool(profile and profile.hidden))
+        logits = correction.uncorrected_logits(scored.scores)
         probabilities = correction.probabilities(scored.scores)
         chosen, threshold = probabilities.argmax(1), self._flavour.usage.threshold
         if threshold is not None:
-            chosen = (np.diff(correction.uncorrected_logits(scored.scores))[:, 0] > threshold) * 1
-        return {
-            "label": [correction.classes[index] for index in chosen],
-            "confidence": probabilities[np.arange(len(chosen)), chosen],
-            "novelty_p_value": novelty,
-            "flag": novelty <= FLAG_LEVEL,
-        }
+            chosen = (np.diff(logits)[:, 0] > threshold) * 1
+        confidence = probabilities[np.arange(len(chosen)), chosen]
+        answer = {"label": [correction.classes[at] for at in chosen], "confidence": confidence}
+        if profile is not None:
+            rows = row_count(data)
+            view = view_of(data, profile.numeric, profile.categorical, scored.hidden, rows)
+            novelty = profile.p_values(profile.strangeness(view, logits))
+            answer |= {"novelty_p_value": novelty, "flag": novelty <= FLAG_LEVEL}
+        if self._promise is not None:
+            answer["accept"] = self._promise.accepts(confidence)
+        return answer

@@ -1,10 +1,13 @@
 """The promise that the rows accepted without review have few enough errors."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from .arrays import Values
 
 DIGITS = 12  # of a threshold, since libraries may round a confidence's last ones differently
+_FILE = "promise.json"
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,11 @@ class Promise:
 
     def accepts(self, confidence: Values) -> Values:
         return confidence >= self.threshold - 0.1**DIGITS / 2
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+
+def read_promise(folder: Path) -> Promise | None:
+    file = folder / _FILE
+    return Promise(**json.loads(file.read_text(encoding="utf-8"))) if file.exists() else None

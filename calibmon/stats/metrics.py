@@ -78,6 +78,7 @@ class Metrics:
         self._count(summary)
         if summary.novelty is not None:
             self._novelty(summary.novelty.totals)
+        self._promise(summary.confidence.totals, summary.outcomes)
         if summary.outcomes is None:
             names = [*_NEED_LABELS, *(["observed_rate"] if score_spec.binary else [])]
             if len(score_spec.classes) > TOP_CLASSES:
@@ -174,6 +175,21 @@ class Metrics:
         found, undefined = at_threshold.at_threshold(outcomes.totals, self._options)
         self.estimates |= found
         self.undefined |= undefined
+
+    def _promise(self, totals: Totals, outcomes: OutcomeSummary | None) -> None:
+        if (promise := self._score_spec.promise) is None:
+            return
+        self.estimates["max_error"] = Estimate(promise.max_error)
+        self.estimates["accept_threshold"] = Estimate(promise.threshold)
+        self.estimates["accepted_share"] = totals.proportion("accepted")
+        if outcomes is None or not outcomes.totals.mean("accepted"):
+            self.undefined["accepted_error"] = (
+                "no accepted row has a label" if outcomes else NO_LABELS
+            )
+        else:
+            self.estimates["accepted_error"] = outcomes.totals.share_of(
+                "accepted_wrong", "accepted"
+            )
 
     def _novelty(self, totals: Totals) -> None:
         self.estimates["ood_share"] = totals.proportion("flagged")

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from calibmon.serving.correction import Correction
+from calibmon.serving.promise import Promise
 from calibmon.stats.arrays import Array, free_bytes, to_tensor
 from calibmon.stats.classes import Label
 
@@ -34,6 +35,7 @@ class ScoreSpec:
     epsilon: float  # what stands for a probability of exactly 0 inside a logarithm
     # Where that is not 0: the second class's log-odds above which the model gives its label.
     own_threshold: float | None = None
+    promise: Promise | None = None  # on the scores as they are served
 
     def after(self, correction: Correction) -> "ScoreSpec":
         """Return how to read the corrected logits. A model with a threshold keeps its labels."""

@@ -114,6 +114,8 @@ def _summarise_confidence(block: Predictions, rows: Rows, options: Options) -> C
         "predicted": rows.event.probability[:, 0],
         "alert": _alerts(rows, options),
     }
+    if promise := block.score_spec.promise:
+        values["accepted"] = promise.accepts(rows.decided_confidence(block.score_spec))
     cells = score_cells = sum_by(cell_of(rows.confidence_log_odds, FINE), weights, cell_count(FINE))
     if block.score_spec.binary:
         score_cells = sum_by(cell_of(rows.event.log_odds[:, 0], FINE), weights, cell_count(FINE))
@@ -170,6 +172,9 @@ def _summarise_outcomes(block: Predictions, rows: Rows, options: Options) -> Out
         "alert": (alerts := _alerts(rows, options)),
         "true_alert": alerts & happened,
     }
+    if promise := block.score_spec.promise:
+        values["accepted"] = promise.accepts(rows.decided_confidence(block.score_spec))
+        values["accepted_wrong"] = values["accepted"] & ~values["correct"]
     if len(block.score_spec.classes) > TOP_CLASSES:
         values["top_5"] = among_top(rows, labels)
     return OutcomeSummary(

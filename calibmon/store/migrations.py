@@ -16,7 +16,7 @@ _SETTINGS_OF_FORMAT_1: Fields = {
     **{name: [] for name in ("scores", "features", "slice", "classes", "threshold")},
     **{name: [] for name in ("image_mean", "image_std")},
     **dict.fromkeys(("target", "id", "time", "weight", "cluster", "positive", "epsilon", "every")),
-    **dict.fromkeys(("negative_after", "overdue_after")),
+    **dict.fromkeys(("negative_after", "overdue_after", "max_error")),
     **dict.fromkeys(("cost_false_positive", "cost_false_negative")),
     "output": "auto",
     "unknown_labels": "error",
@@ -61,7 +61,8 @@ def _baseline_from_1(old: Fields) -> Fields:
     ]
     # Format 1 said "the predicted risk of ..." or "confidence".
     subject = rules["subject"].replace("the predicted ", "the ", 1)
-    old["reading"]["aliases"], old["reading"]["scale"]["own_threshold"] = [], None
+    old["reading"]["aliases"] = []
+    old["reading"]["scale"] |= {"own_threshold": None, "promise": None}
     old["reading"]["correction"] |= {"floor": 0.0} | dict.fromkeys(
         ("scales", "matrix", "knots", "slopes"), ()
     )

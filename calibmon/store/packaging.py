@@ -21,6 +21,7 @@ from calibmon.serving.flavours.base import Flavour
 from calibmon.serving.mlflow_internals import copy_type_hint_mark
 from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, output_parameter, write_correction
 from calibmon.serving.novelty import Profile
+from calibmon.serving.promise import Promise
 from calibmon.serving.usage import Usage
 from calibmon.store.models import MARK, LoadedModel
 
@@ -35,6 +36,7 @@ def save_corrected(
     usage: Usage,
     profile: Profile | None,
     identity: dict[str, Any],
+    promise: Promise | None = None,
 ) -> Path:
     """Save a corrected model. `identity` holds the ids of the logged model that it will be."""
     data = folder / "calibrated"
@@ -44,6 +46,8 @@ def save_corrected(
     write_correction(data, correction, usage)
     if profile is not None:
         profile.save(data / PROFILE_FILE)
+    if promise is not None:
+        promise.save(data)
     package = _package_name(flavour)
     shutil.copytree(_SOURCE, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     original = Model.load(str(base))

@@ -67,8 +67,14 @@ class Correction(Scale):
     slopes: tuple[float, ...]
 
 
+class Promise(Stored):
+    threshold: float
+    max_error: float
+
+
 class ScoreSpec(Scale):
     own_threshold: float | None
+    promise: Promise | None
 
 
 class Reading(Stored):
