@@ -174,11 +174,11 @@ def test_a_withdrawn_batch_counts_for_nothing_and_can_be_mended(client, saved):
     monitor, good = saved(id="id"), scored(2000, seed=3)
     monitor.watch(scored(2000, seed=2), "first")
     bad = watch(good.assign(p=1 - good["p"]), "bad.csv", "--monitor saved").one
-    assert bad["status"] == "alarm" and monitor.recalibrate().before["rows"] == 2000
+    assert bad["status"] == "alarm" and "backwards" in monitor.recalibrate().reason
     taken = cli("withdraw bad.csv --monitor saved")
     assert (taken.status, taken.one["status"], taken.one["new"]) == (0, "ok", True)
     assert not cli(f"withdraw {bad['run_id']} --monitor saved").one["new"]
-    assert (monitor.status().batches, monitor.recalibrate().before["rows"]) == (1, 1000)
+    assert (monitor.status().batches, monitor.recalibrate().before["rows"]) == (1, 2000)
     run = client.get_run(bad["run_id"])
     assert (run.info.lifecycle_stage, run.data.tags["calibmon.status"]) == ("active", "withdrawn")
     assert run.data.tags["mlflow.note.content"].startswith("**Withdrawn.**")

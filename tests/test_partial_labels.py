@@ -141,7 +141,7 @@ def test_young_rows_wait_under_negative_after_and_positives_too(saved):
         (ages > 60).sum(), abs=2
     )
     before = monitor.recalibrate(method="intercept").before
-    assert before["rows"] == approx((ages > 60).sum() / 2, abs=2)
+    assert before["rows"] == approx((ages > 60).sum(), abs=2)
     assert abs(before["intercept_in_the_large"]) < 0.15
 
 

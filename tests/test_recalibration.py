@@ -249,7 +249,7 @@ def test_rows_come_from_the_batches_since_a_date(monitor):
     days = pd.date_range("2024-01-01", periods=4000, freq="h")
     watch(loans(2000, seed=2).assign(day=days[:2000]), "early.csv", "--time day")
     watch(loans(2000, seed=3, sharpness=0.5).assign(day=days[2000:]), "late.csv", "--time day")
-    assert cli("recalibrate").one["before"]["rows"] == 2000
+    assert "since the change at late.csv" in cli("recalibrate", as_json=False).output
     recent = cli(f"recalibrate --time day --since {days[2000].isoformat()}").one
     assert (recent["before"]["rows"], recent["temperature"]) == (1000, approx(4, rel=0.3))
     assert cli("recalibrate --since 2999-01-01").status == 2

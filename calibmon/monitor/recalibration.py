@@ -1,6 +1,7 @@
 """Choosing a monitor's rows for a correction. pipeline/correcting.py takes them to a version."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,18 +12,22 @@ from calibmon.clock import now, parse_since
 from calibmon.errors import CalibmonError
 from calibmon.inputs.sources import Source
 from calibmon.monitor.open_monitor import OpenMonitor
+from calibmon.monitor.teaching import Teachers, has_labels
 from calibmon.monitor.upgrade import timeline_of
 from calibmon.pipeline.correcting import CalibrationSet, recalibrate_in
+from calibmon.pipeline.learning import Memory, numbered
 from calibmon.pipeline.provenance import provenance
 from calibmon.pipeline.scoring import score
 from calibmon.pipeline.trusting import LabelledPart
+from calibmon.recalibration.history import Course
 from calibmon.results import Recalibration
 from calibmon.scoring.records import read_tables
 from calibmon.scratch import scratch
 from calibmon.settings import Settings
 from calibmon.state.batch import Batch, FileRef, LabelTerms
 from calibmon.state.events import Event
-from calibmon.store.failures import gone_explained
+from calibmon.store import registry
+from calibmon.store.failures import gone_explained, unless_gone
 from calibmon.store.formats import ROWS_FILE
 
 
@@ -52,49 +57,99 @@ def _given_rows(
 
 
 def _stored_rows(monitor: OpenMonitor, head: Event, settings: Settings) -> CalibrationSet:
-    """Take the labelled batches that the version in use has scored, or else its reference."""
-    baseline_id = head.state.baseline_id
+    """Take the reference and the labelled batches since, or else the baseline's own rows."""
+    state, baseline_id = head.state, head.state.baseline_id
     against, (model, scorer) = monitor.loaded_baseline(baseline_id), monitor.model(baseline_id)
-    baseline, batches = against.baseline, _labelled_batches(monitor, head, settings)
-    if batches:
+    baseline, spec = against.baseline, against.baseline.output_spec
+    teachers = Teachers.among(
+        _watched(monitor, head, settings), state, len(spec.score_spec.classes)
+    )
+    if batches := list(filter(has_labels, teachers.batches)):
         files, name = [batch.records for batch in batches], _span(batches)
-        parts = [
-            LabelledPart(
-                _read(monitor, b.records, b.name), b.terms.restated(settings, now()), b.watched
-            )
-            for b in batches
-        ]
-    else:
+        stored, course = _with_batches(monitor, teachers, settings)
+    elif settings.since is None:
         files, name = [FileRef(baseline_id, ROWS_FILE)], baseline.data_name
-        # A promotion's rows were found trustworthy when they judged its correction.
-        terms = LabelTerms(selective=baseline.promotion is not None).with_rows(settings, now())
-        parts = [LabelledPart(_read(monitor, files[0], name), terms, 0)]
-    for role in ("weight", "cluster", "time"):
-        if getattr(settings, role) and not all(role in part.table.column_names for part in parts):
+        stored, course = (
+            [numbered(_baseline_rows(monitor, baseline_id, settings), 0)],
+            Course((name,), (baseline_id,)),
+        )
+    else:
+        raise CalibmonError(
+            f"No labelled batch was watched since {settings.since}. Give an earlier date."
+        )
+    for part in stored:
+        if role := _missing_role(part, settings):
             raise CalibmonError(
                 f"The stored rows were watched without `{role}`. Give --data FILE, with that "
                 "column."
             )
     digest = hashlib.sha256(repr(files).encode()).hexdigest()  # No stored file ever changes.
-    facts = provenance(name, digest, baseline.output_spec, scorer.device, baseline.model, settings)
-    return CalibrationSet(
-        parts, baseline.output_spec, model, scorer, against.sample, against.profile, facts
+    facts = provenance(name, digest, spec, scorer.device, baseline.model, settings)
+    rows = CalibrationSet(stored, spec, model, scorer, against.sample, against.profile, facts)
+    return replace(rows, course=course, note=_left_out(teachers.foreign))
+
+
+def _watched(monitor: OpenMonitor, head: Event, settings: Settings) -> list[Batch]:
+    """Return the batches since the reference. Any version's will do: records are uncorrected."""
+    state = head.state
+    first = state.catalogue.first_position if state.catalogue else math.inf
+    # With a `time` column, `since` chooses rows; without one, batches by when they were watched.
+    since = -math.inf if settings.since is None or settings.time else parse_since(settings.since)
+    with timeline_of(monitor.ledger, head) as timeline:
+        return [
+            batch
+            for batch in timeline.batches()
+            if batch.baseline in state.baselines or batch.position >= first
+            if not batch.withdrawn and batch.watched >= since
+        ]
+
+
+def _with_batches(
+    monitor: OpenMonitor, teachers: Teachers, settings: Settings
+) -> tuple[list[LabelledPart], Course]:
+    state, parts, reference = teachers.state, [], None
+    if teachers.is_whole and settings.since is None:
+        with unless_gone():
+            part = _baseline_rows(monitor, state.reference_id, settings)
+            if not _missing_role(part, settings):
+                parts, reference = [numbered(part, 0)], state.reference_id
+    for number, batch in enumerate(teachers.batches, len(parts)):
+        if has_labels(batch):
+            table, terms = _read(monitor, batch.records, batch.name), batch.terms
+            part = LabelledPart(table, terms.restated(settings, now()), batch.watched)
+            parts.append(numbered(part, number))
+    return parts, teachers.course(reference, _memory(monitor, state.baseline_id))
+
+
+def _memory(monitor: OpenMonitor, baseline_id: str) -> Memory:
+    ref = monitor.baseline(baseline_id).model
+    if ref is None or ref.name is None or ref.version is None:
+        return Memory()
+    version = registry.version_numbered(monitor.client, ref.name, ref.version)
+    return Memory.in_tags(version.tags if version else {})
+
+
+def _baseline_rows(monitor: OpenMonitor, baseline_id: str, settings: Settings) -> LabelledPart:
+    baseline = monitor.baseline(baseline_id)
+    # A promotion's rows were found trustworthy when they judged its correction.
+    terms = LabelTerms(selective=baseline.promotion is not None).with_rows(settings, now())
+    return LabelledPart(
+        _read(monitor, FileRef(baseline_id, ROWS_FILE), baseline.data_name), terms, 0
     )
 
 
-def _labelled_batches(monitor: OpenMonitor, head: Event, settings: Settings) -> list[Batch]:
-    with timeline_of(monitor.ledger, head) as timeline:
-        scored = timeline.scored_by(head.state.baseline_id)
-        batches = [b for b in scored if b.outcome.metrics["labelled_rows"] and not b.is_spoiled]
-    if settings.since is None:
-        return batches
-    # With a `time` column, `since` chooses rows; without one, batches by when they were watched.
-    since = parse_since(settings.since)
-    if not (batches := [batch for batch in batches if settings.time or batch.watched >= since]):
-        raise CalibmonError(
-            f"No labelled batch was watched since {settings.since}. Give an earlier date."
-        )
-    return batches
+def _missing_role(part: LabelledPart, settings: Settings) -> str | None:
+    roles = (role for role in ("weight", "cluster", "time") if getattr(settings, role))
+    return next((role for role in roles if role not in part.table.column_names), None)
+
+
+def _left_out(foreign: Sequence[Batch]) -> str | None:
+    if not foreign:
+        return None
+    return (
+        f"Left out for the strange rows of an `ood` alarm: {_span(foreign)}. While that is open, "
+        "calibmon acknowledge --kind ood lets its batches count."
+    )
 
 
 def _read(monitor: OpenMonitor, file: FileRef, name: str) -> pa.Table:

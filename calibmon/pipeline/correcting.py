@@ -1,7 +1,8 @@
 """Labelled rows -> a correction and, if it proves itself, a registered version."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from calibmon.clock import now, parse_since
 from calibmon.errors import CalibmonError, Refused
 from calibmon.inputs.sources import Source
 from calibmon.pipeline.baselines import build_baseline
+from calibmon.pipeline.learning import Learnt, learn_forward, learn_on_split
 from calibmon.pipeline.measuring import terms_now
 from calibmon.pipeline.provenance import provenance_of, with_measurement
 from calibmon.pipeline.publishing import Publication, links_for, publish, with_report_link
 from calibmon.pipeline.scoring import ScoredRows, score, scorer_for
-from calibmon.pipeline.trusting import LabelledPart, rows_to_learn_from
-from calibmon.recalibration.judging import HoldoutEvaluation, try_correction
+from calibmon.pipeline.trusting import LabelledPart
+from calibmon.recalibration.history import Course
 from calibmon.reports.artifacts import evaluation_files
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.recalibration_wording import describe_evaluation
@@ -26,8 +28,6 @@ from calibmon.results import Recalibration
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import (
     read_tables,
-    uncorrected_predictions,
-    with_ids_as_clusters,
     write_tables,
 )
 from calibmon.scoring.sample import Sample
@@ -35,8 +35,7 @@ from calibmon.scoring.scorer import Scorer
 from calibmon.scratch import scratch
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
-from calibmon.stats.arrays import Array, device_for_sums
-from calibmon.stats.classes import UNLABELLED
+from calibmon.stats.arrays import device_for_sums
 from calibmon.store import models, registry
 from calibmon.store.formats import HELD_OUT_FILE
 from calibmon.store.models import LoadedModel
@@ -46,6 +45,7 @@ from calibmon.store.runs import Run
 from calibmon.store.tracking import connect
 
 VERSION_TAG = "calibmon.registered_version"
+_PARAMETERS = "parameters.json"
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class CalibrationSet:
     profile: Profile | None
     provenance: dict[str, str]
     broken: Alarm | None = None  # an open `input` alarm, under which no correction is fitted
+    course: Course | None = None  # of a monitor's own rows, which are judged forward in time
+    note: str | None = None  # on rows that were left out
 
     @classmethod
     def of(
@@ -137,17 +139,18 @@ def correct(
     ref = rows.model.ref if rows.model else None
     name, links = settings.name or (ref.name if ref else None), links_for(rows.provenance, ref)
     try:
-        evaluation, held_out = _evaluate(rows, settings)
+        learnt = _learn(rows, settings)
     except Refused as refusal:
         refused = Document("Nothing was registered", verdict=[str(refusal)])
         result = Recalibration(
             False, name, None, settings.method, None, {}, {}, str(refusal), describe=lambda: refused
         )
         return result, Publication(as_markdown(refused), params=rows.provenance, links=links)
-    reason, version, headline = evaluation.reason, None, "Nothing was registered"
+    evaluation, version, headline = learnt.evaluation, None, "Nothing was registered"
+    reason = " ".join(filter(None, [evaluation.reason, rows.note]))
     try:
         if evaluation.proved:
-            name, version, has_alias = _register(rows, evaluation, held_out, settings, run, under)
+            name, version, has_alias = _register(rows, learnt, settings, run, under)
             headline = f"Registered {name} version {version}"
             if has_alias:
                 headline += f" as @{registry.ALIAS}"
@@ -162,6 +165,7 @@ def correct(
     facts = with_measurement(facts, evaluation.before)
     document = describe_evaluation(evaluation, headline, reason, facts)
     temperature = evaluation.correction.temperature
+    parameters = json.dumps(asdict(evaluation.correction), indent=2).encode()
     sides = {"before": evaluation.before.metrics, "after": evaluation.after.metrics}
     metrics = {f"{side}/{key}": value for side, own in sides.items() for key, value in own.items()}
     result = Recalibration(
@@ -179,57 +183,36 @@ def correct(
         as_markdown(document),
         metrics | {"fitted_temperature": temperature},
         facts,
-        files=dict(evaluation_files(evaluation, document, settings.plots)),
+        files={**evaluation_files(evaluation, document, settings.plots), _PARAMETERS: parameters},
         links=links,
     )
 
 
-def _evaluate(rows: CalibrationSet, settings: Settings) -> tuple[HoldoutEvaluation, pa.Table]:
-    """Return the evaluation, and the held-out rows that a promotion takes as its baseline."""
+def _learn(rows: CalibrationSet, settings: Settings) -> Learnt:
     if rows.broken is not None:
         raise Refused(
             "An input is broken, and a correction for that would be wrong once it is mended. "
             f"{rows.broken.message}"
         )
-    spec = rows.output_spec
-    table = rows_to_learn_from(rows.parts, spec)
-    if "id" in table.column_names and "cluster" not in table.column_names:
-        ids = table["id"].drop_null()
-        table = with_ids_as_clusters(table) if len(ids.unique()) < len(ids) else table
-    scored = uncorrected_predictions(table, spec, device_for_sums(rows.scorer.device))
-    usable = np.flatnonzero((scored.labels >= 0) & (scored.weight_array() > 0))
-    times = table["time"].to_numpy() if "time" in table.column_names else None
-    evaluation = try_correction(
-        scored.take(usable), spec.correction, None if times is None else times[usable], settings
-    )
-    fitting, judging = usable[evaluation.split.fitting], usable[evaluation.split.judging]
-    unlabelled = _held_out_like(
-        np.flatnonzero(scored.labels == UNLABELLED), fitting, judging, times
-    )
-    return evaluation, table.take(np.union1d(judging, unlabelled))
-
-
-def _held_out_like(unlabelled: Array, fitting: Array, judging: Array, times: Array | None) -> Array:
-    """Hold out unlabelled rows as the labelled were, so that together they stand for all rows."""
-    if times is not None and times[fitting].max() < times[judging].min():
-        return unlabelled[times[unlabelled] >= times[judging].min()]
-    count = round(len(unlabelled) * len(judging) / (len(fitting) + len(judging)))
-    return np.random.default_rng(0).permutation(unlabelled)[:count]
+    device = device_for_sums(rows.scorer.device)
+    if rows.course is None:
+        return learn_on_split(rows.parts, rows.output_spec, device, settings)
+    return learn_forward(rows.parts, rows.course, rows.output_spec, device, settings)
 
 
 def _register(
     rows: CalibrationSet,
-    evaluation: HoldoutEvaluation,
-    held_out: pa.Table,
+    learnt: Learnt,
     settings: Settings,
     run: Run,
     under: str,
 ) -> tuple[str, str, bool]:
+    evaluation = learnt.evaluation
     model, flavour, correction = rows.model, rows.scorer.flavour, evaluation.correction
     if model is None or flavour is None:
         raise Refused(
             "The scores were saved with the rows, so there is no model to register: apply the "
-            "correction where they are made."
+            f"run's {_PARAMETERS} where they are made."
         )
     name = registry.name_for(run.client, model.ref, settings.name)
     if settings.abstain and rows.profile is None:
@@ -241,10 +224,11 @@ def _register(
         registry.FOLDER_TAG: under,
         "calibmon.temperature": repr(correction.temperature),
         "calibmon.source": str(model.ref),
+        **learnt.memory.tags,
     }
     with scratch() as folder:
         # A version must never exist without the rows that a promotion needs.
-        write_tables(path := folder / "held_out.parquet", [held_out])
+        write_tables(path := folder / "held_out.parquet", [learnt.baseline_rows])
         run.log_files({HELD_OUT_FILE: path}, under)
 
         def save(identity: dict[str, Any]) -> Path:

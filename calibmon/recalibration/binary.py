@@ -61,29 +61,27 @@ class BinaryCalibrator:
             return self._bent(method, self.logs * [[-1], [1]], "scales")
         if method == "spline":
             return self._spline()
-        biases: tuple[float, ...] = ()
         if method == "temperature":
             found = self._scale()
+            correction = self.adjusted.then(method, float(1 / found.coefficients[0]), ())
+        elif method == "intercept":
+            found = self._shift()
+            correction = self.adjusted.then(method, 1.0, self._biases(found.coefficients[0]))
         else:
-            found = self._shift() if method == "intercept" else self._served_line
-            biases = self._biases(found.coefficients[0])
-        slope = 1.0 if method == "intercept" else float(found.coefficients[-1])
-        return Fit(self.adjusted.then(method, 1 / slope, biases), found.loss, found.parameters)
+            intercept, slope = (found := self._fresh_line).coefficients
+            correction = self.fresh.then(method, float(1 / slope), self._biases(intercept))
+        return Fit(correction, found.loss, found.parameters)
 
     @cached_property
     def _fresh_line(self) -> Solution:
         return _line(self.points, _log_odds(self.logs))
-
-    @cached_property
-    def _served_line(self) -> Solution:
-        return self._fresh_line if self.adjusted == self.fresh else _line(self.points, self.served)
 
     def _shift(self) -> Solution:
         _ranges(self.points, self.served)
         return self.points.solve(np.ones((1, len(self.served))), np.zeros(1), offset=self.served)
 
     def _scale(self) -> Solution:
-        slope = self._served_line.coefficients[1:]
+        slope = self._fresh_line.coefficients[1:] * self.adjusted.temperature
         lowest, highest = _ranges(self.points, self.served)
         if highest[0] <= 0 <= lowest[1]:
             raise Undefined(SEPARATED)

@@ -36,7 +36,7 @@ class Fit:
 class Calibrator(Protocol):
     """Holds labelled rows in the form that makes every further fit on them quick.
 
-    `temperature`, `intercept` and `platt` adjust the correction in use. The others replace it.
+    `temperature` and `intercept` adjust the correction in use. The others replace it.
     """
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import get_args
 
 from calibmon.errors import Refused, Undefined
 from calibmon.recalibration.binary import BinaryCalibrator
@@ -11,6 +12,7 @@ from calibmon.serving.correction import Correction
 from calibmon.settings import Method
 from calibmon.stats.predictions import Predictions
 
+METHODS: tuple[Method, ...] = get_args(Method)  # simplest first
 _AS_GOOD = 1.0  # in the summed log loss
 
 
@@ -35,12 +37,8 @@ def fit_each(calibrator: Calibrator, methods: Iterable[Method]) -> dict[Method, 
     return fits
 
 
-def simplest_of_the_best(losses: Mapping[Method, float]) -> Method:
-    """`losses` are sums over rows, with the simplest method first."""
-    return next(name for name, loss in losses.items() if loss <= min(losses.values()) + _AS_GOOD)
-
-
 def choose(fits: Mapping[Method, Fit]) -> Method:
-    """Return the method `auto`'s choice. Where nothing can be fitted, `platt` gives the reason."""
-    expected = {name: fit.expected_loss for name, fit in fits.items()}
-    return simplest_of_the_best(expected) if fits else "platt"
+    """Return the first method that is expected to do about as well as the best on new rows."""
+    limit = min((fit.expected_loss for fit in fits.values()), default=0) + _AS_GOOD
+    # Where nothing can be fitted, a line's failure says best why.
+    return next((name for name, fit in fits.items() if fit.expected_loss <= limit), "platt")

@@ -37,8 +37,9 @@ def least_gain(corrected: Outcomes) -> float:
 class Gate:
     """Compares log losses on the judging rows, row by row."""
 
-    rows: Predictions
+    rows: Predictions  # under the method that was asked for
     today: Array  # under the version in use
+    own: Array  # under that method
     by_method: Mapping[Method, Array]
     least_gain: float
 
@@ -51,14 +52,15 @@ class Gate:
         gain = self.gain(better, worse)
         return _is_clear(gain) and gain.value >= self.least_gain
 
-    def decide(self, method: Method, losses: Array, before: Report) -> tuple[bool, str]:
-        gain, auroc = self.gain(losses), before.estimates.get("auroc")
+    def decide(self, name: str, before: Report, objection: str | None) -> tuple[bool, str]:
+        """`name` says what gained over what."""
+        gain, auroc = self.gain(self.own), before.estimates.get("auroc")
         if auroc and auroc.value < 0.5 and (auroc.low is None or auroc.excludes(0.5)):
             return False, f"No correction helps: {BACKWARDS}."
         interval = "no interval" if gain.low is None else f"{gain.low:.4f} to {gain.high:.4f}"
-        finding = f"The held-out gain in log loss from {method} is {gain.value:.4f} ({interval})"
-        if self.passes(losses):
-            return True, f"{finding}."
+        finding = f"The held-out gain in log loss from {name} is {gain.value:.4f} ({interval})"
+        if self.passes(self.own):
+            return not objection, f"{finding}, but {objection}." if objection else f"{finding}."
         if _is_clear(gain):
             return False, f"{finding}, which is under the {self.least_gain:.2g} that would matter."
         if any(map(self.passes, self.by_method.values())):
@@ -76,12 +78,13 @@ class Gate:
         )
 
     def better_method(
-        self, losses: Array, is_fault_left: bool, diagnosis_of: Callable[[Method], Diagnosis | None]
+        self, is_fault_left: bool, diagnosis_of: Callable[[Method], Diagnosis | None]
     ) -> tuple[Method | None, bool]:
-        """Return a method that does clearly better than `losses`, and if it leaves no fault.
+        """Return a clearly better method than the one asked for, and if it leaves no fault.
 
         It is the simplest that leaves none, or else the simplest that is as good as the best.
         """
+        losses = self.own
         better = {
             name: own
             for name, own in self.by_method.items()

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from calibmon.recalibration.decisions import Outcomes, choice_table, recall_table, threshold_table
-from calibmon.recalibration.gate import Gate, least_gain, losses_of
 from calibmon.recalibration.split import Split, split_rows
-from calibmon.recalibration.trial import Trial, held_out, trial_on
+from calibmon.recalibration.trial import Trial, gate_of, held_out, trial_on
 from calibmon.serving.correction import Correction
 from calibmon.settings import Method, Settings
 from calibmon.stats.arrays import Array
@@ -34,6 +33,7 @@ class HoldoutEvaluation:
     changed_classes: int
     tables: dict[str, pd.DataFrame]
     better_method: Method | None
+    typical: Array  # the rows that stand for what the correction will meet
 
 
 def try_correction(
@@ -50,22 +50,24 @@ def judge(
     def measured(predictions: Predictions) -> Report:
         return measure(replace(predictions, slices={}, novelty=None), Options.of(settings))
 
-    judging = rows.take(trial.split.judging)
-    served, improved = corrected(judging, current), held_out(rows, trial.folds)
+    gate = gate_of(trial, rows)
+    served, improved = held_out(rows, trial.kept), gate.rows
     before, after = measured(served), measured(improved)
-    old, new, losses = Outcomes.of(served), Outcomes.of(improved), losses_of(improved)
-    by_method = {name: losses_of(held_out(rows, own)) for name, own in trial.by_method.items()}
-    gate = Gate(judging, losses_of(served), by_method, least_gain(new))
-    proved, reason = gate.decide(trial.method, losses, before)
+    old, new = Outcomes.of(served), Outcomes.of(improved)
+    compared = (
+        f"{trial.method}, over {trial.compared_with}," if trial.compared_with else trial.method
+    )
+    proved, reason = gate.decide(compared, before, trial.objection)
     better, removes_it = gate.better_method(
-        losses,
         _has_fault(after if proved else before),
         lambda name: measured(held_out(rows, trial.by_method[name])).diagnosis,
     )
-    gains = {name: gate.gain(own) for name, own in by_method.items()}
+    gains = {name: gate.gain(own) for name, own in gate.by_method.items()}
     if proved:
         reason += _own_verdict(after)
-    if better not in (None, trial.method):
+    if better == trial.method or (trial.objection and gate.passes(gate.own) and not removes_it):
+        better = None
+    if better is not None:
         does = "removes that" if removes_it else "does better"
         reason += (
             f" The method {better} {does if proved else 'would have helped'}, with a gain of "
@@ -79,7 +81,7 @@ def judge(
             {"method": name, "log_loss_gain": gain.value, "low": gain.low, "high": gain.high}
             for name, gain in gains.items()
         ),
-        "recall": recall_table(judging, old, new, settings.threshold),
+        "recall": recall_table(served, old, new, settings.threshold),
         "thresholds": threshold_table(old, new, settings),
         "threshold_choices": choice_table(on_fitting, new, current, trial.correction, settings),
     }
@@ -88,13 +90,14 @@ def judge(
         trial.correction,
         proved,
         reason,
-        gate.gain(losses),
+        gate.gain(gate.own),
         trial.split,
         before,
         after,
         int((old.predicted != new.predicted).sum()),
         {name: table for name, table in tables.items() if len(table)},
-        None if better == trial.method else better,
+        better,
+        trial.typical,
     )
 
 

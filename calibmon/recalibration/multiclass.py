@@ -113,7 +113,7 @@ class MulticlassCalibrator:
             return self._by_class(method)
         if method == "spline":
             return self._spline()
-        adjusted = self.adjusted
+        adjusted = self.fresh if method == "platt" else self.adjusted
         if method == "temperature":
             return Fit(adjusted.correction.then(method, adjusted.temperature, ()), adjusted.loss, 1)
         biases = Biases(np.full(self._classes, _BIAS_PRIOR**-2))

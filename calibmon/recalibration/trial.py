@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from calibmon.recalibration.decisions import Outcomes
 from calibmon.recalibration.fitting import calibrator_for, choose, fit_each, fit_or_refuse
+from calibmon.recalibration.gate import Gate, least_gain, losses_of
 from calibmon.recalibration.split import Split
 from calibmon.serving.correction import Correction
 from calibmon.settings import Method, MethodOrAuto
@@ -22,10 +24,28 @@ class Trial:
     split: Split
     folds: Folds  # of the method that was asked for; together they hold `split.judging`, in order
     by_method: Mapping[Method, Folds]  # the same for each method that could be fitted
+    kept: Folds  # and for leaving things as they are
+    typical: Array  # the rows that stand for what the correction will meet
+    compared_with: str | None = None  # what `kept` holds, unless it is simply the one in use
+    objection: str | None = None  # why it is not to be registered, whatever its gain
 
 
 def held_out(rows: Predictions, folds: Folds) -> Predictions:
+    if any(each.method != "none" for _, each in folds):
+        # Uncorrected scores can join corrected ones only as logits: under a temperature of 1.
+        folds = [(own, each.then("temperature", 1, ())) for own, each in folds]
     return concatenate([corrected(rows.take(own), correction) for own, correction in folds])
+
+
+def gate_of(trial: Trial, rows: Predictions) -> Gate:
+    improved = held_out(rows, trial.folds)
+    return Gate(
+        improved,
+        losses_of(held_out(rows, trial.kept)),
+        losses_of(improved),
+        {name: losses_of(held_out(rows, own)) for name, own in trial.by_method.items()},
+        least_gain(Outcomes.of(improved)),
+    )
 
 
 def trial_on(split: Split, rows: Predictions, current: Correction, asked: MethodOrAuto) -> Trial:
@@ -36,4 +56,5 @@ def trial_on(split: Split, rows: Predictions, current: Correction, asked: Method
     if method not in fits:
         fits[method] = fit_or_refuse(calibrator, method)
     by_method = {name: [(split.judging, fit.correction)] for name, fit in fits.items()}
-    return Trial(method, fits[method].correction, split, by_method[method], by_method)
+    correction, kept = fits[method].correction, [(split.judging, current)]
+    return Trial(method, correction, split, by_method[method], by_method, kept, split.judging)
