@@ -311,3 +311,11 @@ def test_images_as_paths_arrays_or_flat_columns(client, random):
     assert re.search(
         r"'7.png' in row 9 .*No such file", cli(f"watch --batch data/paths.csv {options}").errors
     )
+
+
+@pytest.mark.parametrize("expected", [(), ("text",)])
+def test_a_single_column_may_hold_any_delimiter(tmp_path, expected):
+    texts = ["plain", "one; two", "a|b\tc", "x, y", *["plain"] * 60, "late; and; long"]
+    pd.DataFrame({"text": texts}).to_csv(path := tmp_path / "texts.csv", index=False)
+    table = Source.of(path).open(expected, parse_settings({}))
+    assert pd.concat(table.chunks())["text"].tolist() == texts

@@ -576,6 +576,33 @@ def test_classes_that_share_a_name_stay_apart(client, monkeypatch):
         evaluate("models:/m/1", rows.assign(outcome=np.resize(["ant", "bee (3)"], len(rows))))
 
 
+def test_a_transformer_is_scored_with_its_logged_options_and_keeps_its_names(client, random):
+    words = np.array(["cold", "warm", "dull", "bright"])
+    rows = pd.DataFrame({"text": [" ".join(random.choice(words, 10)) for _ in range(400)]})
+    pipeline, options = text_pipeline(rows), {"truncation": True, "max_length": 5}
+    pipeline.model.classifier.weight.data *= 8
+    mlflow.transformers.log_model(pipeline, model_config=options, **FAST)
+    answer = mlflow.pyfunc.load_model("models:/m/1").predict(rows)
+    numbers = np.searchsorted(NAMES, answer["label"])
+    frame = rows.assign(outcome=np.where(random.random(400) < 0.5, numbers, (numbers + 1) % 3))
+    metrics = evaluate("models:/m/1", frame, register=True, abstain=True)
+    assert metrics["mean_confidence"] == approx(answer["score"].mean(), abs=1e-5)
+    assert metrics["accuracy"] == approx((frame["outcome"] == numbers).mean())
+    full = mlflow.pyfunc.load_model("models:/m/2").predict(rows, params={"output": "full"})
+    assert full["label"].tolist() == answer["label"].tolist()
+
+
+def test_texts_that_the_served_model_refuses_are_counted(client, monkeypatch):
+    monkeypatch.setitem(TINY, "max_position_embeddings", 8)
+    rows = pd.DataFrame(
+        {"text": ["cold; warm", "cold warm " * 2, "cold " * 7, "warm, " * 9, "cold"]}
+    )
+    mlflow.transformers.log_model(text_pipeline(rows), **FAST)
+    rows.to_csv("rows.csv", index=False)
+    said = cli("watch --batch rows.csv --model models:/m/1 --plots none", as_json=False).output
+    assert "2 texts are longer than the model takes" in " ".join(said.split())
+
+
 def test_texts_are_padded_little_and_keep_their_order(tmp_path, monkeypatch, random):
     monkeypatch.chdir(tmp_path)
     texts = [" ".join(["word"] * count) for count in random.integers(1, 30, 320)]

@@ -6,8 +6,9 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from pytest import approx
-from scipy.special import logit, softmax
+from scipy.special import log_softmax, logit, softmax
 
 import calibmon
 from calibmon import CalibmonError
@@ -112,9 +113,11 @@ def test_huge_logits(measure, random):
     metrics, _ = measure([0, 1, 0, 1], np.float32([30, 40, 31, 39]), output="logits")
     assert (metrics["auroc"], metrics["log_loss"]) == approx((1, 61 / 4))
     labels, p = binary(random, 3000)
-    plain, huge = (measure(labels, logit(p) * scale, output="logits")[0] for scale in (1, 1e4))
-    assert huge["temperature"] == approx(1e4 * plain["temperature"], rel=1e-6)
-    assert huge["auroc"] == approx(plain["auroc"])
+    plain = through_python(labels, logit(p), output="logits")[0]
+    for scale in (1e4, 1e7):
+        huge = measure(labels, logit(p) * scale, output="logits")[0]
+        assert huge["temperature"] == approx(scale * plain["temperature"], rel=1e-6)
+        assert huge["auroc"] == approx(plain["auroc"])
 
 
 def test_rounded_probabilities_are_accepted(measure, random):
@@ -220,3 +223,134 @@ def test_labels_for_part_of_the_rows(measure, random):
 def test_bad_arguments(arguments, message):
     with pytest.raises(CalibmonError, match=message):
         calibmon.assess([0, 1], **arguments)
+
+
+def test_none_can_be_a_class(measure, random):
+    labels, p = binary(random, 300)
+    words = np.array(["none", "fraud"])[labels]
+    assert measure(words, p, positive="fraud")[0] == approx(through_python(labels, p)[0])
+
+
+@pytest.mark.parametrize(
+    ("columns", "classes"),
+    [
+        (["p_low_risk", "p_medium_risk", "p_high_risk"], ["low_risk", "medium_risk", "high_risk"]),
+        (["scoreVF", "scoreF", "scoreM"], ["VF", "F", "M"]),
+        (["tea_prob", "coffee_prob", "ale_prob"], ["tea", "coffee", "ale"]),
+    ],
+)
+def test_score_columns_are_matched_by_name(client, random, columns, classes):
+    labels, logits = multiclass(random, 300, 3)
+    frame = pd.DataFrame(softmax(logits, axis=1), columns=columns)
+    words, right = np.array(classes)[labels], approx((logits.argmax(1) == labels).mean())
+    assert calibmon.assess(words, probabilities=frame).metrics["accuracy"] == right
+    assert (
+        evaluate(None, frame.assign(outcome=words), predictions=columns[0], scores=columns)[
+            "accuracy"
+        ]
+        == right
+    )
+
+
+def test_a_single_column_is_matched_by_name(client, random):
+    labels, p = binary(random, 300)
+    frame = pd.DataFrame({"p_fraud": p, "outcome": np.array(["ok", "fraud"])[labels]})
+    expected = approx(through_python(labels, p)[0])
+    assert evaluate(None, frame, predictions="p_fraud") == expected
+    assert calibmon.assess(frame["outcome"], probabilities=frame["p_fraud"]).metrics == expected
+    assert evaluate(None, frame, predictions="p_fraud", positive="ok")["mean_score"] == approx(
+        1 - p.mean()
+    )
+
+
+def test_a_guessed_class_order_is_put_to_the_labels(measure, random):
+    labels, logits = multiclass(random, 300, 3)
+    with pytest.raises(CalibmonError, match="fit the order 'low', 'medium', 'high' far better"):
+        measure(np.array(["low", "medium", "high"])[labels], softmax(logits, axis=1))
+    labels, p = binary(random, 300)
+    with pytest.raises(CalibmonError, match="Set `positive` to 'fraud'"):
+        measure(np.array(["ok", "fraud"])[labels], p)
+
+
+def test_a_right_order_passes_however_poor_the_model(random):
+    names = np.array([f"class {index:02d}" for index in range(30)])
+    for classes, rows, signal in [(2, 2000, 0.2), (3, 2000, 0), (30, 60, 1), (30, 3000, 0.3)]:
+        labels = random.choice(classes, rows, p=softmax(random.normal(size=classes)))
+        labels[:classes] = range(classes)
+        logits = random.normal(size=(rows, classes)) + signal * np.eye(classes)[labels]
+        logits += 2 * random.normal(size=classes)
+        accuracy = calibmon.assess(names[labels], logits=logits, resamples=0).metrics["accuracy"]
+        assert accuracy == approx((logits.argmax(1) == labels).mean())
+
+
+def test_a_placeholder_label_is_no_class(measure, random):
+    labels, logits = multiclass(random, 300, 3)
+    marked = np.where(labels == 2, -100, labels)
+    with pytest.raises(CalibmonError, match=r"-100.* is not one of"):
+        measure(marked, logits, output="logits")
+    metrics, _ = measure(marked, logits, output="logits", unknown_labels="ignore")
+    assert metrics["accuracy"] == approx((logits.argmax(1) == labels)[labels != 2].mean())
+
+
+def test_classes_name_numbered_labels(measure, random):
+    labels, logits = multiclass(random, 300, 3)
+    settings = {"output": "logits", "classes": ["low", "medium", "high"]}
+    assert measure(labels, logits, **settings)[0]["accuracy"] == approx(
+        (logits.argmax(1) == labels).mean()
+    )
+    report = calibmon.assess(labels + 1, logits=logits, classes=settings["classes"])
+    assert report.class_shares["low"] == approx((logits.argmax(1) == 0).mean())
+
+
+@pytest.mark.parametrize("measure", [through_evaluate, through_shell], indirect=True)
+def test_a_confidence_is_not_taken_for_a_class_probability(measure, random):
+    labels, p = binary(random, 500, mean=0)
+    with pytest.raises(CalibmonError, match="confidence in a chosen label"):
+        measure(labels, np.maximum(p, 1 - p))
+    likely = p > 0.5
+    assert measure(labels[likely], p[likely])[0]["mean_score"] == approx(p[likely].mean())
+
+
+def test_predicted_labels_are_not_taken_for_scores(client, random):
+    labels, p = binary(random, 300)
+    frame = pd.DataFrame({"outcome": labels, "predicted": (p > 0.5).astype(int)})
+    assert evaluate(None, frame, predictions="predicted") == {}
+    assert "labels only" in mlflow.last_active_run().data.tags["calibmon.skipped"]
+
+
+@pytest.mark.parametrize("padding", [-9999, -np.inf, np.nan])
+def test_the_top_few_log_probabilities(measure, random, padding):
+    labels, logits = multiclass(random, 1000, 12)
+    full = log_softmax(logits, axis=1)
+    top = np.where(full >= np.sort(full)[:, [-5]], full, padding)
+    exact = through_python(labels, full, output="logits")[0]
+    metrics, _ = measure(labels, top, output="logits")
+    assert (metrics["accuracy"], metrics["ece"]) == approx((exact["accuracy"], exact["ece"]))
+    assert metrics["temperature"] == approx(exact["temperature"], rel=0.03)
+
+
+def test_probabilities_are_not_taken_for_logits(measure, random):
+    labels, logits = multiclass(random, 100, 3)
+    with pytest.raises(CalibmonError, match="Pass them as `probabilities`"):
+        measure(labels, softmax(logits, axis=1), output="logits")
+
+
+def test_multi_label_data_is_refused_as_such(measure, random):
+    scores, marks = random.random((50, 3)), random.integers(2, size=(50, 3))
+    tags = ["|".join(np.array(["a", "b", "c"])[row == 1]) or "a" for row in marks]
+    for labels in (tags, list(map(str, marks.tolist())), marks.argmax(1)):
+        with pytest.raises(CalibmonError, match="multi-label"):
+            measure(labels, scores)
+    with pytest.raises(CalibmonError, match="multi-label"):
+        calibmon.assess(marks, probabilities=scores)
+
+
+@pytest.mark.parametrize("columns", [(), (4,)])
+def test_lists_of_tensors_from_a_training_loop(random, columns):
+    logits = torch.tensor(random.normal(size=(100, *columns)), requires_grad=True)
+    labels = torch.tensor(random.integers(2, size=100))
+    expected = calibmon.assess(labels, logits=logits).metrics
+    assert (
+        calibmon.assess(list(labels.split(32)), logits=list(logits.split(32))).metrics == expected
+    )
+    assert calibmon.assess(list(labels), logits=list(logits)).metrics == expected

@@ -1,5 +1,6 @@
 """Each private part of MLflow that calibmon leans on. A failure here means that MLflow changed."""
 
+import json
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 from mlflow.data.evaluation_dataset import EvaluationDataset
 from mlflow.models.evaluation import EvaluationResult, base
 
-from calibmon.serving.mlflow_internals import function_inside, implementation_of
+from calibmon.serving.mlflow_internals import function_inside, implementation_of, parse_request
 from calibmon_mlflow.evaluators import CalibrationEvaluator
 from calibmon_mlflow.mlflow_internals import knows_spark
 from support import FEATURES, loans
@@ -30,6 +31,13 @@ def test_the_implementation_answers_past_the_signature(logged, lender):
     with pytest.raises(mlflow.exceptions.MlflowException, match="schema"):
         model.predict(rows)
     assert list(implementation_of(model).predict(rows)) == list(lender.model.predict(rows))
+
+
+def test_a_request_is_parsed_as_the_server_does(logged):
+    model, rows = mlflow.pyfunc.load_model(logged.model_uri), DATA[FEATURES][:2]
+    request = json.dumps({"dataframe_records": rows.to_dict("records"), "params": {"a": 1}})
+    data, params = parse_request(model, request)
+    assert (data.to_dict("records"), params) == (rows.to_dict("records"), {"a": 1})
 
 
 def test_a_callable_is_found_in_mlflows_wrapper(client, monkeypatch):

@@ -86,6 +86,10 @@ class BatchReader:
         return tuple(column for column, _ in self._inputs)
 
     @property
+    def guessed_categories(self) -> list[Column]:
+        return [column for column in self.columns if column.name in self._features.guessed]
+
+    @property
     def notes(self) -> list[str]:
         counts = {
             "were read with the known spelling of their category": self._features.respelled,

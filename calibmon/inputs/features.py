@@ -34,6 +34,7 @@ class FeatureReader:
         self.respelled: Counter[str] = Counter()
         self.unseen: Counter[str] = Counter()
         self.notes: dict[str, None] = {}  # each once, in order
+        self.guessed: list[str | int] = []  # the columns whose categories are in a guessed order
 
     def settle(
         self, column: Column, cells: pd.Series, input_schema: InputSchema, alone: bool
@@ -73,6 +74,7 @@ class FeatureReader:
         else:
             values = self._cells.numbers(cells) if kind == "number" else trimmed(cells)
             known = pd.Categorical(values).categories
+            self.guessed.append(column.name)
             guess = (
                 f"The model does not record the categories of {column.name!r}, so they are taken "
                 f"to be these, in this order: {listing(map(category_text, known))}. For others, "

@@ -20,6 +20,7 @@ from calibmon.scoring.row_times import RowTimes
 from calibmon.scoring.scorer import ModelScorer, Scorer
 from calibmon.scoring.settling import settle
 from calibmon.scoring.summarising import HeldRows
+from calibmon.scoring.type_trials import with_tried_types
 from calibmon.settings import Settings
 from calibmon.state.baseline import Baseline, LoadedBaseline
 from calibmon.state.batch import FileRef
@@ -127,6 +128,8 @@ def score(
         model_of = BatchReader(like.open((), settings), schema, settings, optional=optional)
         schema = replace(schema, columns=model_of.columns)
     table = open_table(source, schema, scorer, settings)
+    if against is None:
+        schema = with_tried_types(table, schema, scorer, settings, optional)
     reader = BatchReader(table, schema, settings, scorer.saved, optional)
     keyed = KeyedChunks(_with_progress(reader), row_filter) if hashes_rows else None
     chunks: Iterable[Chunk] = keyed or _with_progress(reader)
@@ -135,7 +138,7 @@ def score(
     where = table.locate("{}")
     notes = reader.notes + output.notes
     if against is None:
-        spec, found = settle(scorer, output, other_labels, path, where, settings)
+        spec, found = settle(scorer, output, other_labels, path, reader, settings)
         notes += found
     records = Records(path, spec, device_for_sums(scorer.device), where)
     keys = RowKeys.read(path, spec, keyed.hashes()) if keyed else None

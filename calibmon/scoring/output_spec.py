@@ -1,12 +1,14 @@
 """How a model's scores and labels are to be read. It is settled once, on all the rows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 import torch
 
-from calibmon.errors import UnscorableModel
+from calibmon.errors import UnscorableModel, listing
 from calibmon.scoring.scorer import Scorer
 from calibmon.serving.answers import LABELS_ONLY
 from calibmon.serving.correction import Correction
@@ -21,6 +23,7 @@ from calibmon.stats.classes import (
     Locate,
     UnknownLabels,
     by_position,
+    classes_in_names,
     encode_labels,
     factorize,
     numbered,
@@ -170,6 +173,8 @@ def _output(scorer: Scorer, first: Scored, score_stats: ScoreStats, settings: Se
         return "probabilities"
     if score_stats.exponentials_sum_to_one:
         return "logits"
+    if scorer.flavour is not None and scorer.flavour.raw is None and not settings.scores:
+        _refuse_unrelated_columns(first.names, sorted(score_stats.labels), settings)
     # Otherwise only a network's scores, or a model's that go well below 0, are taken for logits.
     # A saved -1 or a 1.3 is more often a fault, and checking them as probabilities names it.
     is_network = scorer.flavour is not None and scorer.flavour.is_network
@@ -187,4 +192,14 @@ def _refuse_labels(scorer: Scorer, first: Scored, score_stats: ScoreStats) -> No
         raise UnscorableModel(
             "The column of scores holds labels only, and calibration needs scores. Save the "
             f"model's probabilities. {cure}"
+        )
+
+
+def _refuse_unrelated_columns(names: list[Any], labels: list[str], settings: Settings) -> None:
+    """Columns of an answer are the classes' logits only if their names say so."""
+    stems = {re.sub(r"\d+", "", str(name)) for name in names}
+    if len(stems) > 1 and not classes_in_names(names, [*labels, *settings.classes] or ["?"]):
+        raise UnscorableModel(
+            f"The model answers with several columns of numbers, {listing(names)}, which are not "
+            "a probability for each class. Name the column or columns of scores in `scores`."
         )

@@ -80,7 +80,7 @@ def _is_picture(example: Array) -> bool:
 
 
 def _check_against_labels(scorer: Scorer, sample: Sample, spec: OutputSpec, used: _Scaling) -> None:
-    labels = spec.encode(pd.Series(sample.labels))
+    labels = spec.encode(sample.labels)
     rows = np.flatnonzero(labels >= 0)[:_ROWS]
     if len(rows) <= _STANDARD_ERRORS**2:
         return

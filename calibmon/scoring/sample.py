@@ -27,13 +27,11 @@ class Sample:
     scores: Array
     keys: Array  # the rows with the smallest random keys stay
     bar: float = math.inf  # the smallest key that was left out, which later rows must be below
-    labels: Array | None = None  # of tensors, for the check of their scaling; never stored
+    labels: pd.Series | None = None  # for the checks of a reference; they are never stored
 
     @classmethod
     def of(cls, batch: Chunk, scores: Array, keys: Array, bar: float = math.inf) -> "Sample":
-        is_wanted = "label" in batch.facts and _tensor_columns(batch.features)
-        labels = batch.facts["label"].to_numpy(object) if is_wanted else None
-        sample = cls(batch.features, scores, keys, bar, labels)._trimmed()
+        sample = cls(batch.features, scores, keys, bar, batch.facts.get("label"))._trimmed()
         for name in _tensor_columns(sample.features):  # a cell is a view that holds its whole chunk
             copies = map(np.array, sample.features[name].to_numpy())
             sample.features[name] = np.fromiter(copies, dtype=object, count=len(sample.keys))
@@ -49,7 +47,7 @@ class Sample:
             min(self.bar, other.bar),
             None
             if self.labels is None or other.labels is None
-            else np.append(self.labels, other.labels),
+            else pd.concat([self.labels, other.labels]),
         )._trimmed()
 
     def _trimmed(self) -> "Sample":
@@ -58,7 +56,7 @@ class Sample:
         bar = float(np.delete(self.keys, kept).min(initial=self.bar))
         kept = kept[self.keys[kept] < bar]
         features = self.features.iloc[kept].reset_index(drop=True)
-        labels = None if self.labels is None else self.labels[kept]
+        labels = None if self.labels is None else self.labels.iloc[kept]
         return Sample(features, self.scores[kept], self.keys[kept], bar, labels)
 
     def save(self, path: Path) -> None:

@@ -1,12 +1,13 @@
 """What calibmon scored is held against what MLflow's pyfunc answers, once for each model."""
 
 import copy
+import io
 import logging
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,10 +21,12 @@ from calibmon.serving.answers import find_scores, parts_beside_scores, probabili
 from calibmon.serving.flavours.base import Flavour
 from calibmon.serving.flavours.transformers import Transformers
 from calibmon.serving.parts import last_steps
+from calibmon.serving.usage import Usage
 from calibmon.stats.arrays import Array
-from calibmon.stats.classes import Spellings
+from calibmon.stats.classes import Spellings, plain
 
 _ROWS, _NETWORK_ROWS = 64, 16
+_MOST_CLASSES = 1_000
 _LEAST_AGREEMENT = 0.5  # An SVM's labels may differ from its probabilities, but not mostly.
 _CURE = "Log the model so that its pyfunc takes these rows, or wrap it in one that returns scores."
 
@@ -43,7 +46,7 @@ def quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     finally:
         logger.setLevel(level)
@@ -55,9 +58,21 @@ def compare_with_served(
     """Refuse a model whose pyfunc gives other scores, and find the threshold of its labels."""
     with quietly():
         comparison = _Comparison(flavour, sample, spec, tolerance)
-        if flavour.raw is not None:  # The scores of any other model are its pyfunc's.
+        if flavour.raw is not None:
             comparison.check_scores()
-        return comparison.decisions()
+            return comparison.decisions()
+        # The scores of a custom model are its pyfunc's, but they may not be the rows' own.
+        notes, found = comparison.check_rows(), comparison.decisions()
+        return replace(found, notes=(*notes, *found.notes))
+
+
+def usage_to_serve(flavour: Flavour, sample: Sample, spec: OutputSpec) -> Usage:
+    """Return what a version must know to keep the model's labels in step with its scores."""
+    usage = replace(flavour.usage, threshold=spec.score_spec.own_threshold)
+    if flavour.raw is not None or usage.has_own_threshold:
+        return usage
+    with quietly():
+        return replace(usage, labels=_Comparison(flavour, sample, spec, 0).words_for_classes())
 
 
 class _Comparison:
@@ -76,7 +91,9 @@ class _Comparison:
         order = np.argsort(self._probabilities[:, 1])
         middle = int((self._probabilities[:, 1] <= 0.5).sum())
         ranks = np.append(np.linspace(0, len(order) - 1, count).astype(int), [middle - 1, middle])
-        return np.unique(order[ranks.clip(0, len(order) - 1)])
+        # A row of each class shows what the model's labels call it.
+        of_each = self._probabilities.argmax(0) if self._flavour.raw is None else order[:0]
+        return np.union1d(order[ranks.clip(0, len(order) - 1)], of_each[:_MOST_CLASSES])
 
     def _served(self, rows: Array) -> Iterator[Any]:
         """Yield the pyfunc's answer to each form of the rows that it takes."""
@@ -113,6 +130,41 @@ class _Comparison:
             f"{np.round(given[0][row, :6], 4).tolist()} for a row where calibmon has "
             f"{np.round(self._sample.scores[self._chosen][row, :6], 4).tolist()}. {_CURE}"
         )
+
+    def check_rows(self) -> tuple[str, ...]:
+        """Refuse a model that answers in another order than it was asked in."""
+        rows = self._sample.features.iloc[self._chosen]
+        are_alike = partial(np.allclose, atol=self._tolerance)
+        try:
+            first = self._flavour.score(rows.reset_index(drop=True)).scores
+            if are_alike(first, self._sample.scores[self._chosen]):
+                return ()
+            back = self._flavour.score(rows.iloc[::-1].reset_index(drop=True)).scores[::-1]
+        except Exception:  # The model may take only whole batches.
+            return ()
+        if are_alike(first, back):
+            return (
+                "The model's score for a row depends on the rows that it is asked about at once, "
+                "so these numbers hold only for calls of a like size and content.",
+            )
+        if are_alike(np.sort(first, 0), np.sort(back, 0)):
+            raise UnscorableModel(
+                "The model answers in another order than that of the rows it is given. Make it "
+                "keep their order, or their index."
+            )
+        return ()  # The model draws random numbers.
+
+    def words_for_classes(self) -> tuple[Any, ...]:
+        """Return the values of a part of the answer that has one for each most probable class."""
+        best, count = self._probabilities[self._chosen].argmax(1), self._probabilities.shape[1]
+        for answer in self._answers:
+            for part in parts_beside_scores(answer, len(best)):
+                pairs = sorted(
+                    set(zip(best.tolist(), map(plain, part), strict=True)), key=lambda pair: pair[0]
+                )
+                if len(pairs) == len(set(best)) == len({word for _, word in pairs}) == count:
+                    return tuple(word for _, word in pairs)
+        return ()
 
     def _scores_in(self, answers: list[Any]) -> list[Array]:
         found = []

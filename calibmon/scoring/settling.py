@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from calibmon.errors import listing
+from calibmon.inputs.batches import BatchReader
 from calibmon.inputs.images import holds_whole_pixels
+from calibmon.scoring.category_order import check_category_order
 from calibmon.scoring.model_pass import ScoringOutput
 from calibmon.scoring.output_spec import OutputSpec, settle_output_spec
 from calibmon.scoring.pixel_scaling import check_pixel_scaling
@@ -23,14 +25,14 @@ def settle(
     output: ScoringOutput,
     other_labels: frozenset[str],
     records: Path,
-    where: str,
+    reader: BatchReader,
     settings: Settings,
 ) -> tuple[OutputSpec, list[str]]:
     """Return how to read the scores in `records`, and notes on what was guessed or found."""
     assert output.score_stats is not None
     seen = replace(output.score_stats, labels=output.score_stats.labels | other_labels)
     spec, is_guess = settle_output_spec(scorer, output.first, seen, settings)
-    check_records(records, spec, where)
+    check_records(records, spec, reader.table.locate("{}"))
     notes: list[str] = []
     is_one_column = output.first.scores.shape[1] == 1
     may_be_confidence = is_one_column and seen.lowest >= 0.5 and settings.output == "auto"
@@ -47,6 +49,8 @@ def settle(
     takes_floats = not others and column.dtype != "uint8"
     if takes_floats and (column.kind == "image" or holds_whole_pixels(column)):
         notes += check_pixel_scaling(scorer, sample, spec, settings, column.kind == "image")
+    for guessed in reader.guessed_categories:
+        check_category_order(scorer, sample, spec, guessed)
     decisions = compare_with_served(flavour, sample, spec, scorer.tolerance(sample.scores))
     # A version from before thresholds were kept gives the most probable class once it moves any.
     if not (spec.correction.keeps_classes or flavour.usage.has_own_threshold):

@@ -8,6 +8,9 @@ import numpy as np
 import pandas as pd
 
 from .correction import Array, Correction, log_softmax, softmax
+from .rankings import Ranking, entry_keys
+
+Spellings = Sequence[Sequence[Any]]  # ways in which an answer's labels may write the classes
 
 
 class NoScores(Exception):
@@ -17,6 +20,10 @@ class NoScores(Exception):
 LABELS_ONLY = (
     "The model answers with labels only, and calibration needs scores. Log the classifier itself, "
     "with its own MLflow flavour, or a pyfunc whose predict returns a probability per class."
+)
+_TOP_FEW_ONLY = (
+    "The model answers with the top few classes of each row, and a correction needs them all. Log "
+    "one that returns a score for every class."
 )
 
 
@@ -70,17 +77,19 @@ def find_scores(answer: Any, rows: int, keys: Sequence[str] = ()) -> Found | Non
         )
     if isinstance(answer, pd.DataFrame | Mapping | tuple):
         return _among_parts(answer, rows, keys)
+    if entries := entry_keys(answer):
+        return _in_ranked_lists(answer, *entries)
     return _in_array(answer, rows)
 
 
-def correct_answer(answer: Any, found: Found, correction: Correction, moves_labels: bool) -> Any:
+def correct_answer(answer: Any, found: Found, correction: Correction, labels: Spellings) -> Any:
     """The answer with its scores corrected, and whatever else in it follows from them."""
     corrected = found.rebuild(correction.in_form_of(found.scores))
-    return _with_rest_updated(corrected, found, correction, moves_labels)
+    return _with_rest_updated(corrected, found, correction, labels)
 
 
 def correct_other_answer(
-    answer: Any, scores: Array, correction: Correction, moves_labels: bool
+    answer: Any, scores: Array, correction: Correction, labels: Spellings
 ) -> Any:
     """Correct an answer that holds only what follows from `scores`: labels, or another spelling."""
     found = find_scores(answer, len(scores))
@@ -89,19 +98,15 @@ def correct_other_answer(
         spell := spelling_of(found.scores, probabilities_in(scores, correction))
     ):
         corrected = found.rebuild(spell(after).astype(found.scores.dtype))
-        return _with_rest_updated(
-            corrected, replace(found, scores=scores), correction, moves_labels
-        )
+        return _with_rest_updated(corrected, replace(found, scores=scores), correction, labels)
     if found is not None and (found.scores != found.scores.round()).any():
         raise ValueError(
             "With these parameters the model gives other scores than those that were calibrated. "
             "Leave the parameters out, or recalibrate with them in the setting `params`."
         )
     if _is_records(answer) or isinstance(answer, pd.DataFrame | Mapping | tuple):
-        return _with_rest_updated(answer, Found(scores, np.asarray), correction, moves_labels)
-    if not moves_labels:
-        return answer
-    return relabel(answer, before.argmax(1), after.argmax(1), correction.classes)
+        return _with_rest_updated(answer, Found(scores, np.asarray), correction, labels)
+    return relabel(answer, before.argmax(1), after.argmax(1), labels)
 
 
 def probabilities_in(scores: Array, correction: Correction) -> Array:
@@ -123,6 +128,7 @@ def spelling_of(
         from_logits = softmax(np.hstack([0 * given, given]) if is_single else given)[:, wanted]
         readings: list[tuple[Array, Callable[[Array], Array]]] = [
             (given, lambda logits: softmax(logits)[:, wanted]),
+            (given / 100, lambda logits: 100 * softmax(logits)[:, wanted]),
             (np.exp(given), lambda logits: log_softmax(logits)[:, wanted]),
             (from_logits, lambda logits: np.diff(logits) if is_single else logits),
         ]
@@ -159,13 +165,11 @@ def _as_records(frame: pd.DataFrame, originals: list[Any]) -> list[Any]:
     return records
 
 
-def _with_rest_updated(
-    answer: Any, found: Found, correction: Correction, moves_labels: bool
-) -> Any:
+def _with_rest_updated(answer: Any, found: Found, correction: Correction, labels: Spellings) -> Any:
     if _is_records(answer):
-        return _as_records(_update_rest(_as_frame(answer), found, correction, moves_labels), answer)
+        return _as_records(_update_rest(_as_frame(answer), found, correction, labels), answer)
     is_compound = isinstance(answer, pd.DataFrame | Mapping | tuple)
-    return _update_rest(answer, found, correction, moves_labels) if is_compound else answer
+    return _update_rest(answer, found, correction, labels) if is_compound else answer
 
 
 def _with_parts(answer: Any, changed: dict[Any, Any]) -> Any:
@@ -205,6 +209,46 @@ def _in_array(answer: Any, rows: int) -> Found | None:
     return Found(values.reshape(rows, -1), lambda new: like(answer, new.reshape(values.shape)))
 
 
+def _in_ranked_lists(answer: list[list[Any]], name: Any, score: Any) -> Found:
+    names, scores = ([[entry[key] for entry in row] for row in answer] for key in (name, score))
+    if (ranking := Ranking.of(names, np.array(scores))) is None:
+        raise NoScores(_TOP_FEW_ONLY)
+
+    def rebuild(new: Array) -> Any:
+        return [
+            [row[at] | {score: value} for at, value in zip(places, values.tolist(), strict=True)]
+            for row, places, values in zip(answer, *ranking.rearranged(new), strict=True)
+        ]
+
+    return Found(ranking.scores, rebuild, ranking.classes, output_in_name(score))
+
+
+def _in_ranked_arrays(answer: Any, key: Any, inner: Found) -> Found | None:
+    """Read scores beside an array of the same shape that names their classes."""
+    for name, part in parts_of(answer).items():
+        names = np.array(list(part)) if isinstance(part, pd.Series) else part
+        if name != key and np.shape(names) == inner.scores.shape and not inner.names:
+            break
+    else:
+        return None
+    if (ranking := Ranking.of(names, inner.scores)) is None:
+        if (
+            np.asarray(names).dtype.kind in "iuUO"
+            and (np.diff(inner.scores) <= 0).all()
+            and inner.scores.shape[1] > 2
+        ):
+            raise NoScores(_TOP_FEW_ONLY)
+        return None
+
+    def rebuild(new: Array) -> Any:
+        places, scores = ranking.rearranged(new)
+        moved = np.take_along_axis(np.asarray(names), places, 1)
+        cells = like(part, moved.tolist() if isinstance(part, pd.Series) else moved)
+        return _with_parts(answer, {key: inner.rebuild(scores), name: cells})
+
+    return Found(ranking.scores, rebuild, ranking.classes, output_in_name(key))
+
+
 def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
     chosen = parts_of(answer, keys)
     found = {key: each for key, part in chosen.items() if (each := find_scores(part, rows))}
@@ -216,7 +260,7 @@ def _among_parts(answer: Any, rows: int, keys: Sequence[str]) -> Found | None:
         logits_first = sorted(wide or found, key=lambda key: output_in_name(key) != "logits")
         key = choose_scores(logits_first, isinstance(answer, tuple))
         inner = found[key]
-        return Found(
+        return _in_ranked_arrays(answer, key, inner) or Found(
             inner.scores,
             lambda new: _with_parts(answer, {key: inner.rebuild(new)}),
             inner.names,
@@ -250,7 +294,7 @@ def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
                 )
 
 
-def _update_rest(answer: Any, found: Found, correction: Correction, moves_labels: bool) -> Any:
+def _update_rest(answer: Any, found: Found, correction: Correction, labels: Spellings) -> Any:
     """Labels, confidences and second spellings of the scores, recognised by their values."""
     parts = parts_of(answer)
     if all(key in found.names for key in parts):
@@ -268,24 +312,23 @@ def _update_rest(answer: Any, found: Found, correction: Correction, moves_labels
         if key in found.names:
             continue
         if (other := find_scores(part, len(before))) is None:
-            if moves_labels:
-                changed[key] = relabel(part, before.argmax(1), after.argmax(1), correction.classes)
+            changed[key] = relabel(part, before.argmax(1), after.argmax(1), labels)
         elif output_in_name(key) and other.scores.shape == found.scores.shape:
             changed[key] = other.rebuild(correction.in_form_of(found.scores, output_in_name(key)))
         elif other.scores.shape[1] == 1 and np.allclose(other.scores[:, 0], confidence, atol=1e-6):
             changed[key] = other.rebuild(after.max(1, keepdims=True).astype(other.scores.dtype))
-        elif spell := spelling_of(other.scores, probabilities_in(found.scores, correction), 1e-6):
+        elif spell := spelling_of(other.scores, probabilities_in(found.scores, correction)):
             spelled = spell(correction.logits(found.scores))
             changed[key] = other.rebuild(spelled.astype(other.scores.dtype))
     return _with_parts(answer, changed)
 
 
-def relabel(labels: Any, before: Array, after: Array, classes: Sequence[Any]) -> Any:
+def relabel(labels: Any, before: Array, after: Array, spellings: Spellings) -> Any:
     """`labels` moved from the classes `before` to those `after`, if they are such labels."""
     values = np.asarray(labels)
     if values.size != len(before) or (before == after).all():
         return labels
-    for spelling in (np.array(classes), np.arange(len(classes))):
+    for spelling in map(np.array, spellings):
         if values.dtype.kind in "bf" and spelling.dtype.kind == "i":
             spelling = spelling.astype(values.dtype)
         if (values.ravel().astype(str) == spelling.astype(str)[before]).all():

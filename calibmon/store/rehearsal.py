@@ -40,13 +40,17 @@ def rehearse(saved: Path, correction: Correction, scorer: Scorer, sample: Sample
         )
         # The signature is bypassed, since it may refuse gaps in integers that the model takes.
         inner, asked = implementation_of(version), {output_parameter(flavour): "probabilities"}
-        gap = np.abs(inner.predict(features, asked).to_numpy() - correction.probabilities(scores))
+        judged, tolerance = correction.probabilities(scores), scorer.tolerance(scores)
+        gap = np.abs(inner.predict(features, asked).to_numpy() - judged)
+        if gap.max() > tolerance:  # A model that draws random numbers differs from itself too.
+            again = correction.probabilities(flavour.score(features).scores)
+            tolerance += 3 * np.abs(again - judged).max()
     except Exception as error:  # It runs the user's model.
         raise Refused(f"The version could not be loaded back and run: {_cause(error)}") from error
-    if not gap.max() <= scorer.tolerance(scores):
+    if not gap.max() <= tolerance:
         raise Refused(
             "Loaded back, the version's probabilities differ from the judged ones by up to "
-            f"{gap.max():.2g}. Check that the model gives the same answer each time."
+            f"{gap.max():.2g}. Check that the model is logged with the settings that it ran with."
         )
     rows = _complete_rows(sample.features)
     with quietly():
@@ -132,7 +136,7 @@ def _outline(answer: Any) -> Any:
         return "a DataFrame", answer.shape, list(answer.columns)
     if isinstance(answer, list | tuple):
         return type(answer).__name__, len(answer), [_outline(first) for first in answer[:1]]
-    return type(answer).__name__, tuple(getattr(answer, "shape", ()))
+    return (type(answer).__name__, np.shape(answer)) if getattr(answer, "ndim", 0) else "a value"
 
 
 def _cause(error: Exception) -> str:

@@ -14,6 +14,7 @@ from ..answers import (
     LABELS_ONLY,
     Found,
     NoScores,
+    Spellings,
     correct_answer,
     correct_other_answer,
     find_scores,
@@ -26,6 +27,8 @@ from ..mlflow_internals import implementation_of, python_model_of
 from ..padding import with_padding_filled
 from ..usage import Usage
 from ..views import holds_tensors
+
+Form = Callable[[pd.DataFrame], Any]  # a way to give a model the rows of a frame
 
 
 class BadShape(ValueError):
@@ -74,6 +77,15 @@ def _own_copy(data: Any) -> Any:
     return copy.deepcopy(data)
 
 
+def _in_order_of(data: Any, answer: Any) -> Any:
+    """A model may sort or group its rows, and say by their index which is which."""
+    if not isinstance(data, pd.DataFrame) or not isinstance(answer, pd.DataFrame | pd.Series):
+        return answer
+    is_moved = not answer.index.is_monotonic_increasing and not answer.index.equals(data.index)
+    is_alike = data.index.is_unique and answer.index.sort_values().equals(data.index.sort_values())
+    return answer.loc[data.index] if is_moved and is_alike else answer
+
+
 class Flavour:
     classes: list[Any] | None = None
     feature_names: list[Any] | None = None
@@ -90,7 +102,7 @@ class Flavour:
             self.shape, self.dtype = tuple(self.tensors[0].shape[1:]), self.tensors[0].type
         declared = metadata.get_params_schema() if metadata else None
         self.declared_params = {spec.name: spec for spec in (declared.params if declared else ())}
-        self._form: Callable[[pd.DataFrame], Any] | None = None
+        self._form: Form | None = None
         self.inspect()
 
     def inspect(self) -> None:
@@ -141,14 +153,26 @@ class Flavour:
             },
         )
 
-    def forms(self) -> list[Callable[[pd.DataFrame], Any]]:
+    def forms(self) -> list[Form]:
         """List the ways to prepare a frame, likeliest first, where the model does not say which."""
 
         def with_categories(data: pd.DataFrame) -> pd.DataFrame:
             names = [name for name, own in self.column_records.items() if own.is_category_type]
             return data.astype(dict.fromkeys(columns_named(data, names) or (), "category"))
 
-        return [self.prepare, lambda data: self.prepare(without_zones(data)), with_categories]
+        forms: list[Form] = [
+            self.prepare,
+            lambda data: self.prepare(without_zones(data)),
+            with_categories,
+        ]
+        # A form without column names is safe only where the order cannot be mistaken.
+        if self.schema is None:
+            return [*forms, lambda data: data.squeeze(axis=1).tolist()]
+        return (
+            forms
+            if self.schema.has_input_names()
+            else [*forms, lambda data: data.to_numpy().tolist()]
+        )
 
     def call(self, method: Callable[[Any], Any], data: Any) -> Any:
         """Call the model on a copy of the rows. The first form that it takes is kept."""
@@ -167,8 +191,12 @@ class Flavour:
 
     def score(self, data: Any, hidden: bool = False) -> Scored:
         params = {"params": self.usage.params} if self.usage.params else {}
-        answer = self.call(lambda rows: self.model.predict(rows, **params), data)
-        found = self.find(answer, row_count(data))
+
+        def find_in_answer(rows: Any) -> Found:
+            answer = _in_order_of(data, self.model.predict(rows, **params))
+            return self.find(answer, row_count(data))
+
+        found = self.call(find_in_answer, data)
         return Scored(found.scores, found.output, found.names)
 
     def answer(self, data: Any, params: dict[str, Any]) -> Any:
@@ -188,12 +216,17 @@ class Flavour:
         return params.keys() == own.keys() and all(np.array_equal(params[n], own[n]) for n in own)
 
     def corrected_answer(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
-        rows, moves_labels = row_count(data), not self.usage.has_own_threshold
+        rows, labels = row_count(data), self.label_spellings(correction)
         if self.answers_with_scores(params):
             answer = self.answer(data, params)
-            return correct_answer(answer, self.find(answer, rows), correction, moves_labels)
+            return correct_answer(answer, self.find(answer, rows), correction, labels)
         scores = self.score(data).scores
-        return correct_other_answer(self.answer(data, params), scores, correction, moves_labels)
+        return correct_other_answer(self.answer(data, params), scores, correction, labels)
+
+    def label_spellings(self, correction: Correction) -> Spellings:
+        """List the ways to write the labels that follow a correction. Those of a threshold stay."""
+        usual = [self.usage.labels, correction.classes, range(len(correction.classes))]
+        return [] if self.usage.has_own_threshold else [own for own in usual if own]
 
     def corrected_labels(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
         """For a model that answers with labels."""

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from ..answers import LABELS_ONLY, NoScores
-from ..column_records import booster_categories, booster_in, vectorised_columns
+from ..column_records import booster_categories, booster_in, vectorised_columns, xgboost_objective
 from ..correction import Correction, log_softmax
 from ..frames import as_truths, columns_named, with_columns, without_zones
 from ..parts import first_step, last_steps, library_name, parts_in, with_parts_changed
-from .base import Flavour, Scored, as_array
+from .base import Flavour, Form, Scored, as_array
 from .boosters import booster_frame
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -88,8 +88,8 @@ class Estimator(Flavour):
         is_booster = booster_in(self._first) is not None
         return data if is_booster else as_array(data, self.shape, self.dtype)
 
-    def forms(self) -> list[Callable[[pd.DataFrame], Any]]:
-        forms = [self.prepare, lambda data: self.prepare(without_zones(data))]
+    def forms(self) -> list[Form]:
+        forms: list[Form] = [self.prepare, lambda data: self.prepare(without_zones(data))]
         if self.feature_names is not None or self.shape is not None:
             return forms
         # A custom first step does not say whether it was fitted on a frame or on an array.
@@ -111,7 +111,11 @@ class Estimator(Flavour):
         return with_columns(data, changed)
 
     def score(self, data: Any, hidden: bool = False) -> Scored:
-        if hasattr(self.raw, "predict_proba"):
+        booster = booster_in(self.raw)
+        if library_name(booster) == "xgboost" and xgboost_objective(booster) == "binary:logitraw":
+            # Its `predict_proba` gives the logit, and 1 minus that.
+            scores, output = self.call(self._fitted.predict_proba, data)[:, 1], "logits"
+        elif hasattr(self.raw, "predict_proba"):
             scores, output = self.call(self._fitted.predict_proba, data), "probabilities"
         elif self.classes and hasattr(self.raw, "decision_function"):
             if self._votes and len(self.classes) > 2:

@@ -53,7 +53,7 @@ class Onnx(Flavour):
     def corrected_answer(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
         answer = self.answer(self.prepare(data), params)
         found = self.find(answer, row_count(data))
-        corrected = correct_answer(answer, found, correction, not self.usage.has_own_threshold)
+        corrected = correct_answer(answer, found, correction, self.label_spellings(correction))
         if isinstance(data, pd.DataFrame):
             flat = {name: np.asarray(values).reshape(-1) for name, values in corrected.items()}
             # MLflow itself fails on outputs of unequal size; those keep their shapes.

@@ -53,7 +53,7 @@ class PyTorch(Flavour):
         if self.answers_with_scores(params):
             corrected = correction.in_form_of(scores.reshape(len(array), -1)).reshape(scores.shape)
         else:
-            corrected = correct_other_answer(scores, self.score(array).scores, correction, True)
+            corrected = correct_other_answer(scores, self.score(array).scores, correction, [])
         if isinstance(data, pd.DataFrame):
             return pd.DataFrame(corrected.reshape(len(array), -1), index=data.index)
         return corrected

@@ -1,0 +1,134 @@
+"""Finding the types of a text file's columns by trying them, for a model that records none.
+
+A file does not say whether 1, 2 and 3 are numbers or categories, or whether a date is text.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from calibmon.errors import CalibmonError
+from calibmon.inputs.batches import BatchReader, Chunk
+from calibmon.inputs.columns import Column, InputSchema
+from calibmon.inputs.table import Table
+from calibmon.scoring.scorer import Scorer
+from calibmon.scoring.served import quietly
+from calibmon.serving.flavours.base import Flavour
+from calibmon.serving.parts import library_name, parts_in
+from calibmon.settings import Settings
+from calibmon.stats.arrays import Array
+
+_ROWS = 100
+_MOST_COLUMNS, _MOST_CODES = 30, 50
+_DATE = r"\s*\d{1,4}[-/.](?:\d{1,2}|[A-Za-z]{3})[-/.]\d{2,4}(?!\d)"
+
+Columns = tuple[Column, ...]
+
+
+def with_tried_types(
+    table: Table, schema: InputSchema, scorer: Scorer, settings: Settings, optional: tuple[str, ...]
+) -> InputSchema:
+    """Return the schema with other types for columns, where only those work."""
+    if table.typed or not _may_want_other_types(scorer):
+        return schema
+    head = next((chunk.iloc[:_ROWS] for chunk in table.chunks() if len(chunk)), None)
+    if head is None:
+        return schema
+    table = replace(table, chunks=lambda: iter([head]))
+
+    def read(columns: Columns | None) -> tuple[Columns, pd.DataFrame]:
+        own = replace(schema, columns=columns)
+        reader = BatchReader(table, own, settings, optional=optional, is_whole=False)
+        features = next(iter(reader)).features
+        return reader.columns, features
+
+    def score(features: pd.DataFrame) -> Array:
+        chunk = Chunk(features, pd.DataFrame({"row": range(len(features))}))
+        return scorer.score(chunk, hidden=False).scores
+
+    try:
+        columns, features = read(schema.columns)
+    except CalibmonError:
+        return schema  # All the rows may settle what these few cannot.
+    with quietly():
+        changed = _Trials(columns, features, lambda own: read(own)[1], score).changes()
+    if not changed:
+        return schema
+    given = schema.columns or [Column(column.name) for column in columns]
+    return replace(schema, columns=tuple(changed.get(column.name, column) for column in given))
+
+
+def _may_want_other_types(scorer: Scorer) -> bool:
+    """Only a model that may do anything with a frame, and has no signature, is in doubt."""
+    flavour = scorer.flavour
+    if flavour is None or flavour.schema is not None or flavour.is_network or flavour.shape:
+        return False
+    return type(flavour) is Flavour or any(map(_takes_any_type, parts_in(flavour.raw)))
+
+
+def _takes_any_type(part: object) -> bool:
+    is_step = hasattr(type(part), "fit") or hasattr(type(part), "predict")
+    is_plain = library_name(part) in ("sklearn", "xgboost") and not hasattr(part, "func")
+    return is_step and not is_plain
+
+
+class _Trials:
+    def __init__(
+        self,
+        columns: Columns,
+        features: pd.DataFrame,
+        read: Callable[[Columns], pd.DataFrame],
+        score: Callable[[pd.DataFrame], Array],
+    ) -> None:
+        self._columns, self._features, self._read, self._score = columns, features, read, score
+        codes = [
+            c for c in columns if c.dtype == "int64" and features[c.name].nunique() <= _MOST_CODES
+        ]
+        dates = [
+            c
+            for c in columns
+            if c.kind == "text"
+            and not c.categories
+            and features[c.name].dropna().str.match(_DATE).all()
+        ]
+        self._as_text = {c.name: Column(c.name, "text") for c in codes[:_MOST_COLUMNS]}
+        self._as_dates = {c.name: Column(c.name, "date") for c in dates}
+
+    def changes(self) -> dict[str | int, Column]:
+        if not self._as_text and not self._as_dates:
+            return {}
+        changed = next(
+            (own for own in self._candidates() if self._effect(own, None) is not None), None
+        )
+        if changed is None:
+            return {}
+        # A category that is read as a number matches nothing, and so has no effect on the scores.
+        for name, column in self._as_text.items():
+            if name not in changed and self._effect(changed, name) is False:
+                is_better = self._effect(changed | {name: column}, name)
+                changed |= {name: column} if is_better else {}
+        return changed
+
+    def _candidates(self) -> Iterator[dict[str | int, Column]]:
+        for dates in ({}, self._as_dates) if self._as_dates else ({},):
+            yield dict(dates)
+            yield from (dates | {name: column} for name, column in self._as_text.items())
+            yield dates | self._as_text
+
+    def _effect(self, changed: dict[str | int, Column], name: str | int | None) -> bool | None:
+        """Say whether the column `name` moves the scores, or None if the model fails."""
+        try:
+            rows = (
+                self._read(tuple(changed.get(c.name, c) for c in self._columns))
+                if changed
+                else self._features
+            )
+            moved = rows.copy()
+            if name is not None:
+                moved[name] = rows[name].iloc[np.roll(np.arange(len(rows)), 1)].to_numpy()
+            scores = self._score(pd.concat([rows, moved.astype(rows.dtypes)], ignore_index=True))
+        except CalibmonError:
+            return None
+        return not np.allclose(scores[: len(rows)], scores[len(rows) :], rtol=0, atol=1e-9)
