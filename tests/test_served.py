@@ -306,6 +306,7 @@ def test_a_pyfunc_with_type_hints(client):
     for given in (records, [Applicant(**record) for record in records], rows):
         answer, risk = version.predict(given), risk_of(version, given)
         assert [own.probability for own in answer] == approx(risk)
+        assert [own.label for own in answer] == np.where(risk > 0.5, "go", "no").tolist()
 
 
 def test_a_parameter_that_chooses_the_answer(client):

@@ -32,6 +32,7 @@ from calibmon.scoring.records import (
 )
 from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
+from calibmon.scoring.served import usage_to_serve
 from calibmon.scratch import scratch
 from calibmon.serving.novelty import Profile
 from calibmon.settings import Settings
@@ -233,7 +234,7 @@ def _register(
 
         def save(identity: dict[str, Any]) -> Path:
             profile = rows.profile if settings.abstain else None
-            usage = replace(flavour.usage, threshold=rows.output_spec.score_spec.own_threshold)
+            usage = usage_to_serve(flavour, rows.sample, rows.output_spec)
             saved = save_corrected(folder, model, correction, flavour, usage, profile, identity)
             rehearse(saved, correction, rows.scorer, rows.sample)
             return saved
