@@ -33,7 +33,7 @@ class Memory:
     """Holds what a version's tags tell the next recalibration, as the runs of batches."""
 
     last_fitted_run: str | None = None  # the newest that its correction has learnt from
-    last_change_run: str | None = None  # where the last `calibration` alarm began
+    last_change_run: str | None = None  # the last change that a correction was fitted from
 
     @classmethod
     def in_tags(cls, tags: Mapping[str, str]) -> "Memory":
@@ -92,12 +92,11 @@ def learn_forward(
         raise Refused("No labelled row has a weight, and a label that the model knows.")
     rows, batches = scored.take(usable), table[_BATCH].to_numpy()[usable]
     history = History(rows, batches, None if times is None else times[usable], course)
-    evaluation = judge(
-        trial_forward(history, spec.correction, settings), rows, spec.correction, settings
-    )
-    changed = course.runs[course.last_change] if 0 < course.last_change < len(course.runs) else None
-    memory = Memory(course.runs[batches[-1]], changed)
-    typical = evaluation.typical[0]
+    trial = trial_forward(history, spec.correction, settings)
+    evaluation = judge(trial, rows, spec.correction, settings)
+    change = batches[trial.first] if trial.first else course.mended_at
+    memory = Memory(course.runs[batches[-1]], course.runs[change] if change else None)
+    typical = trial.typical[0]
     first = usable[typical - 1] + 1 if typical else 0
     return Learnt(evaluation, table.slice(first).drop_columns([_BATCH]), memory)
 

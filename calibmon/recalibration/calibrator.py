@@ -14,7 +14,7 @@ from calibmon.stats.arrays import Array
 
 LEAST_SLOPE = 0.02  # of a spline's piece, over that of the best straight line
 
-LOWEST_FLOOR, _HIGHEST_FLOOR = 1e-200, 0.02
+LOWEST_FLOOR, HIGHEST_FLOOR = 1e-200, 0.02
 _FLOOR_STEP = 1.4  # between the logarithms of the floors that are tried
 # A floor is kept only if it saves this much loss in all, and this share of the loss.
 _FLOOR_GAIN, _FLOOR_SHARE = 4.0, 0.005
@@ -60,7 +60,7 @@ def choose_floor(surprise: float, loss_at: Callable[[float], float]) -> float:
 
     `surprise` is the largest log loss of any row, and `loss_at` fits with a given floor.
     """
-    depth, shallowest = min(surprise, -math.log(LOWEST_FLOOR)), -math.log(_HIGHEST_FLOOR)
+    depth, shallowest = min(surprise, -math.log(LOWEST_FLOOR)), -math.log(HIGHEST_FLOOR)
     floor = 0.0
     try:
         plain = lowest = loss_at(0)

@@ -65,10 +65,12 @@ def _trial(
         return _of_one_period(history, current, settings), None
     replay = Replay(history, current, settings.method)
     scored = [period + 1 for period in replay.steps if period < replay.last][-_JUDGED_PERIODS:]
-    unseen = [period for period in scored if period >= replay.first_unseen]
+    unseen = [
+        period for period in scored if period >= max(replay.first_unseen, replay.first_watched)
+    ]
     # Where the correction in use has seen every period, the comparison can only flatter it.
     direct, is_proved = _checked(_on(replay, unseen or scored[-1:]), replay)
-    if (unseen and is_proved) or unseen == scored or not _has_stand_ins(replay):
+    if (unseen and is_proved) or replay.first_unseen <= scored[0] or not _has_stand_ins(replay):
         return direct, replay
     # It may be too young to be told from a new fit. So ask what refitting at its age has gained.
     comparable = [period for period in scored if replay.kept(period) is not None]
@@ -95,7 +97,7 @@ def _of_one_period(history: History, current: Correction, settings: Settings) ->
     split = Split(split.fitting + first, split.judging + first, _since(history) + description)
     trial = trial_on(split, rows, current, settings.method)
     refitted = fit_or_refuse(calibrator_for(own, current), trial.method).correction
-    return replace(trial, correction=refitted, typical=np.arange(first, len(rows)))
+    return replace(trial, correction=refitted, typical=np.arange(first, len(rows)), first=first)
 
 
 def _on(replay: Replay, periods: list[int], with_stand_ins: bool = False) -> Trial:
@@ -121,6 +123,7 @@ def _on(replay: Replay, periods: list[int], with_stand_ins: bool = False) -> Tri
         kept,
         typical,
         _compared_with(replay, with_stand_ins),
+        first=replay.history.first,
     )
 
 

@@ -22,11 +22,7 @@ class Course:
     starts_with_reference: bool = False  # which is then number 0
     first_unseen: int = 0  # The correction in use has learnt from those before.
     changed_at: int | None = None  # where an open `calibration` alarm began
-    mended_at: int = 0  # and where the last one did that a correction has answered
-
-    @property
-    def last_change(self) -> int:
-        return self.mended_at if self.changed_at is None else self.changed_at
+    mended_at: int = 0  # the last change that a correction was fitted from
 
 
 @dataclass(frozen=True)

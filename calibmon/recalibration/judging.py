@@ -33,7 +33,6 @@ class HoldoutEvaluation:
     changed_classes: int
     tables: dict[str, pd.DataFrame]
     better_method: Method | None
-    typical: Array  # the rows that stand for what the correction will meet
 
 
 def try_correction(
@@ -54,10 +53,7 @@ def judge(
     served, improved = held_out(rows, trial.kept), gate.rows
     before, after = measured(served), measured(improved)
     old, new = Outcomes.of(served), Outcomes.of(improved)
-    compared = (
-        f"{trial.method}, over {trial.compared_with}," if trial.compared_with else trial.method
-    )
-    proved, reason = gate.decide(compared, before, trial.objection)
+    proved, reason = gate.decide(_comparison(trial), before, trial.objection)
     better, removes_it = gate.better_method(
         _has_fault(after if proved else before),
         lambda name: measured(held_out(rows, trial.by_method[name])).diagnosis,
@@ -97,8 +93,15 @@ def judge(
         int((old.predicted != new.predicted).sum()),
         {name: table for name, table in tables.items() if len(table)},
         better,
-        trial.typical,
     )
+
+
+def _comparison(trial: Trial) -> str:
+    is_one_method = [own for _, own in trial.folds] == [
+        own for _, own in trial.by_method[trial.method]
+    ]
+    name = trial.method if is_one_method else f"auto (which now takes {trial.method})"
+    return f"{name}, over {trial.compared_with}," if trial.compared_with else name
 
 
 def _has_fault(report: Report) -> bool:

@@ -5,6 +5,7 @@ and others, "Structured Matrix Scaling for Multi-Class Calibration" (arXiv 2511.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ import torch
 
 from calibmon.errors import Undefined
 from calibmon.recalibration.calibrator import (
+    HIGHEST_FLOOR,
     LEAST_SLOPE,
     LOWEST_FLOOR,
     Fit,
@@ -95,7 +97,7 @@ class MulticlassCalibrator:
         plain = _Corrected.of(rows, current.removed())
         surprise = -plain.rows.scores.gather(1, rows.on_device(rows.labels)[:, None]).min()
         floor = choose_floor(float(surprise), lambda floor: plain.with_floor(floor).loss)
-        fresh, adjusted = plain.with_floor(floor), to_adjust(current, floor)
+        fresh, adjusted = plain.with_floor(floor or _precaution(plain)), to_adjust(current, floor)
         return cls(fresh, fresh if adjusted == fresh.correction else _Corrected.of(rows, adjusted))
 
     @property
@@ -197,3 +199,16 @@ class MulticlassCalibrator:
             slopes=tuple((1 + found.by_term[0]).tolist()),
         )
         return Fit(correction, found.loss, found.parameters)
+
+
+def _precaution(plain: _Corrected) -> float:
+    """Return a floor for scores that a temperature under 1 would make all but impossible, or 0.
+
+    No fitting row may show the need: sharpening a forest's 1e-12 gives 1e-36, and one label in
+    thousands has such a score. All the rows together lose about a hundredth of a label to it.
+    """
+    with suppress(Undefined):
+        floor = min((100 * plain.rows.scores.numel()) ** -plain.temperature, HIGHEST_FLOOR)
+        if plain.temperature < 1 and plain.rows.scores.min() / plain.temperature < -_DEEPEST_LOGIT:
+            return floor
+    return 0.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibmon.errors import Undefined
-from calibmon.recalibration.calibrator import Calibrator, Fit
+from calibmon.recalibration.calibrator import Fit, in_rows
 from calibmon.recalibration.fitting import (
     METHODS,
     calibrator_for,
@@ -24,6 +24,8 @@ from calibmon.stats.corrected import corrected
 from calibmon.stats.predictions import Predictions
 
 _MUCH_WORSE = 0.01  # as a share of the log loss
+_BROKEN_PROMISE, _LUCK = 1.5, 20  # times the loss that a fit expected, and beyond that in all
+_CLASS_BLIND = ("temperature", "spline")
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,18 @@ class Replay:
         unseen = np.searchsorted(history.batches, history.course.first_unseen)
         self.first_unseen = min(int(np.searchsorted(self.edges, unseen)), self.last + 1)
         self.decays: tuple[Decay, ...] = DECAYS
-        change = np.searchsorted(history.batches, history.course.last_change)
+        change = np.searchsorted(history.batches, history.course.mended_at)
         if 0 < (first := int(np.searchsorted(self.edges, change))) <= self.last:
             self.decays += (replace(NO_DECAY, first=first),)
+        # The reference adds to the record, but a correction must prove itself on batches.
+        watched = np.searchsorted(history.batches, int(history.course.starts_with_reference))
+        self.first_watched = min(int(np.searchsorted(self.edges, watched)), self.last)
         self.steps: dict[int, Step] = {}
         self.decay_losses: dict[int, list[float]] = {}  # by the period that they scored
         self._method_losses: list[dict[Method, float]] = []
+        self._promised_losses: list[dict[Method, float]] = []
         self._sizes = np.add.reduceat(history.rows.weight_array(), self.edges[:-1])
+        self._mean_weight = self._sizes.sum() / (self.edges[-1] - self.edges[0])
         for period in range(max(self.last - history.steps, 0), self.last + 1):
             self.steps[period] = self._step(period)
 
@@ -92,20 +99,22 @@ class Replay:
         base = self.kept(period + 1, least_age=1) or self.current.removed()
         calibrator, sizes = calibrator_for(rows, base), self._sizes[: period + 1]
 
-        def weighted(shares: Array) -> Calibrator:
-            by_row = np.repeat(shares / sizes, np.diff(self.edges[: period + 2]))
-            return calibrator.weighted(by_row * rows.weight_array())
+        def weights(shares: Array) -> Array:
+            return (
+                np.repeat(shares / sizes, np.diff(self.edges[: period + 2])) * rows.weight_array()
+            )
 
         by_decay = np.array([decay.shares(sizes) for decay in self.decays])
         if (scored := period + self.lag) <= self.last:
             with suppress(Undefined):
-                lines = [weighted(shares).fit("platt").correction for shares in by_decay]
+                fitted = (calibrator.weighted(weights(shares)) for shares in by_decay)
+                lines = [each.fit("platt").correction for each in fitted]
                 self.decay_losses[scored] = [self._loss(line, scored) for line in lines]
         record = [losses for scored, losses in self.decay_losses.items() if scored <= period]
         shares = blend(self.decays, np.array(record), self.lag) @ by_decay
         wanted = {*calibrator.methods, self._asked, self._method_in_use}
         methods = [name for name in METHODS if name in wanted]
-        fits = fit_each(blended := weighted(shares), methods)
+        fits = fit_each(blended := calibrator.weighted(weights(shares)), methods)
         method = choose(self._not_beaten(fits)) if self._asked == "auto" else self._asked
         if period == self.last and method not in fits:
             fit_or_refuse(blended, method)
@@ -113,21 +122,37 @@ class Replay:
         if period < self.last and self._asked == "auto" and fits:
             losses = {name: self._loss(step.correction(name), period + 1) for name in methods}
             self._method_losses.append(losses)
+            scale = self._sizes[period + 1] / self._mean_weight / in_rows(weights(shares)).sum()
+            promised = {name: fit.expected_loss * scale for name, fit in fits.items()}
+            self._promised_losses.append(losses | promised)
         return step
 
     def _not_beaten(self, fits: dict[Method, Fit]) -> dict[Method, Fit]:
-        """Drop the methods that have done much worse than another on later periods.
+        """Drop the methods that did much worse on later periods than another, or than expected.
 
         Where the rows drift, the method that suits its own rows best may carry over worst.
         """
         if not self._method_losses or not fits:
             return fits
-        record = np.array([[own[name] for name in fits] for own in self._method_losses])
-        losses = dict(zip(fits, remembered(record).sum(0), strict=True))
-        limit = min(losses.values()) * (1 + _MUCH_WORSE) + 1
+        losses, promised = _totals(self._method_losses), _totals(self._promised_losses)
+        if not self.history.rows.score_spec.binary:
+            # What a drifting stream teaches about single classes is soon wrong, and then costly.
+            lasting = {
+                name: fit
+                for name, fit in fits.items()
+                if name in _CLASS_BLIND or losses[name] < _BROKEN_PROMISE * promised[name] + _LUCK
+            }
+            fits = lasting or fits
+        limit = min(losses[name] for name in fits) * (1 + _MUCH_WORSE) + 1
         return {name: fit for name, fit in fits.items() if losses[name] <= limit}
 
     def _loss(self, correction: Correction, period: int) -> float:
         rows = self.history.rows.take(slice(*self.edges[period : period + 2]))
-        mean_weight = self._sizes.sum() / (self.edges[-1] - self.edges[0])
-        return float(losses_of(corrected(rows, correction)) @ rows.weight_array() / mean_weight)
+        return float(
+            losses_of(corrected(rows, correction)) @ rows.weight_array() / self._mean_weight
+        )
+
+
+def _totals(record: list[dict[Method, float]]) -> dict[Method, float]:
+    totals = remembered(np.array([list(own.values()) for own in record])).sum(0)
+    return dict(zip(record[0], totals, strict=True))

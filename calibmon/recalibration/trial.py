@@ -28,6 +28,7 @@ class Trial:
     typical: Array  # the rows that stand for what the correction will meet
     compared_with: str | None = None  # what `kept` holds, unless it is simply the one in use
     objection: str | None = None  # why it is not to be registered, whatever its gain
+    first: int = 0  # Rows before this one are left out, since they came before a change.
 
 
 def held_out(rows: Predictions, folds: Folds) -> Predictions:
