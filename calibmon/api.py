@@ -27,7 +27,7 @@ from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.options import Options
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
 from calibmon.stats.ranges import in_ranges, names_codes, slice_edges
-from calibmon.stats.report import Report
+from calibmon.reports.assessment import Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
     as_score_matrix,
@@ -94,7 +94,7 @@ def assess(
         | {"threshold": threshold, "cost_false_positive": cost_false_positive}
         | {"cost_false_negative": cost_false_negative}
     )
-    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
     groups = {
         str(name): as_groups(_cut(name, _column(values, f"values of {name!r}", len(predictions))))
         for name, values in ({} if slices is None else slices).items()
@@ -102,7 +102,7 @@ def assess(
     rows = replace(predictions, slices=groups)
     options = Options.of(settings)
     summaries = Summaries.of(rows, options, "trust" if selective_labels else "judge")
-    return measure(rows, options, summaries=summaries)
+    return Report.of(measure(rows, options, summaries=summaries))
 
 
 def fit_temperature(
@@ -121,7 +121,7 @@ def fit_temperature(
     The arguments are those of `assess`. Raises `CalibmonError` where the rows define no T.
     """
     settings = parse_settings({"classes": classes, "positive": positive, "epsilon": epsilon})
-    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
     try:
         found = find_temperature(predictions)
     except Undefined as reason:
@@ -152,16 +152,17 @@ def accept_threshold(
     )
     if settings.max_error is None:
         raise CalibmonError("Give `max_error`, such as 0.05.")
-    predictions = _predictions(labels, probabilities, logits, weights, clusters, settings)
+    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
     try:
         return find_acceptance(predictions, settings.max_error)
     except Undefined as reason:
         raise Undefined(f"The threshold is undefined: {reason}.") from None
 
 
-def _predictions(
-    labels: Any, probabilities: Any, logits: Any, weights: Any, clusters: Any, settings: Settings
+def predictions_of(
+    labels: Any, probabilities: Any, logits: Any, weights: Any, clusters: Any, settings: Settings, is_a_part: bool = False
 ) -> Predictions:
+    """Check and read the arguments. The labels of a part cannot tell which classes there are."""
     if (probabilities is None) == (logits is None):
         raise CalibmonError("Give exactly one of `probabilities` and `logits`.")
     output: Output = "logits" if probabilities is None else "probabilities"
@@ -187,7 +188,7 @@ def _predictions(
     found = settle_classes(
         columns,
         distinct,
-        named=settings.classes,
+        named=settings.classes or (range(max(columns, 2)) if is_a_part else ()),
         score_names=list(names),
         positive=settings.positive,
     )

@@ -19,8 +19,8 @@ def as_text(milliseconds: int) -> str:
     return f"{pd.Timestamp(milliseconds, unit='ms'):%Y-%m-%d %H:%M} UTC"
 
 
-def parse_since(text: str) -> int:
+def parse_since(text: str, name: str = "since") -> int:
     date = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
     if pd.isna(date):
-        raise CalibmonError(f"`since` cannot be {text!r}. Write a date such as 2025-03-31.")
+        raise CalibmonError(f"`{name}` cannot be {text!r}. Write a date such as 2025-03-31.")
     return int(date.timestamp() * 1000)

@@ -10,7 +10,9 @@ import pandas as pd
 from calibmon.alarms.alarm import Alarm
 from calibmon.causes.changes import InputChange
 from calibmon.causes.segments import Segment
-from calibmon.reports.document import Document, as_terminal_text
+from calibmon.reports.document import Document, as_terminal_text, printable
+from calibmon.reports.pages import page_of
+from calibmon.reports.wording import in_a_line
 from calibmon.state.batch import Outcome
 from calibmon.state.events import RecentBatch
 
@@ -27,6 +29,9 @@ class Result:
 
     def __str__(self) -> str:
         return as_terminal_text(self.describe())
+
+    def _repr_html_(self) -> str:
+        return page_of(self.describe(), is_whole=False)
 
 
 def _plain(value: Any) -> Any:
@@ -63,6 +68,10 @@ class BatchResult(Result):
     def inputs(self) -> tuple[InputChange, ...]:
         """Return the inputs' changes, most harmful first. They are fetched when first asked for."""
         return self.read_inputs()
+
+    def in_a_line(self) -> str:
+        outcome = Outcome(self.verdict, "", self.metrics, self.undefined)
+        return printable(in_a_line(self.batch, self.status, self.alarms, outcome))
 
     def remarking(self, remark: str) -> Self:
         def describe() -> Document:
@@ -138,6 +147,12 @@ class Status(Result):
     recent: tuple[RecentBatch, ...]
     links: dict[str, str]
 
+    def in_brief(self) -> str:
+        """Return the alarms and the way to the dashboard, without the figures."""
+        links = {"Dashboard": self.links["Dashboard"]}
+        brief = replace(self.describe(), numbers=[], tables={}, notes=[], links=links, standing="")
+        return as_terminal_text(brief)
+
 
 @dataclass(frozen=True)
 class UnreadableMonitor(Result):
@@ -175,6 +190,13 @@ class Explanation(Result):
     searched_rows: int  # labelled ones, up to a limit
     segments: tuple[Segment, ...]  # worst first
     inputs: tuple[InputChange, ...]  # most harmful first
+
+
+@dataclass(frozen=True)
+class PeriodReport(Result):
+    output: str
+    batches: int
+    metrics: dict[str, float]  # of their rows together
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ class Settings:
     false_alarm_rate: float = _setting(
         0.01, "The chance of any false alarm in 365 batches.", gt=0, le=0.5
     )
-    webhook: str | None = _setting(None, "A URL that is told of each new alarm.")
+    webhook: str | None = _setting(
+        None, "URLs that are told of each incident: for JSON, or a service of Apprise."
+    )
     negative_after: float | None = _setting(
         None, "Days after which a row that has no label counts as negative.", ge=0
     )
@@ -119,8 +121,8 @@ class Settings:
             raise CalibmonError("Each `threshold` is a probability: give values between 0 and 1.")
         if (self.cost_false_positive is None) != (self.cost_false_negative is None):
             raise CalibmonError("Give both `cost_false_positive` and `cost_false_negative`.")
-        if self.webhook is not None and not self.webhook.startswith(("http://", "https://")):
-            raise CalibmonError("The `webhook` must be a URL that starts with https:// or http://.")
+        if self.webhook is not None and not all("://" in url for url in self.webhook.split()):
+            raise CalibmonError("The `webhook` must be a URL, such as https://... or slack://....")
         if 0 < self.resamples < 100:
             raise CalibmonError("Intervals need at least 100 `resamples`; 0 leaves them out.")
 

@@ -181,7 +181,7 @@ def test_a_withdrawn_batch_counts_for_nothing_and_can_be_mended(client, saved):
     assert (monitor.status().batches, monitor.recalibrate().before["rows"]) == (1, 2000)
     run = client.get_run(bad["run_id"])
     assert (run.info.lifecycle_stage, run.data.tags["calibmon.status"]) == ("active", "withdrawn")
-    assert run.data.tags["mlflow.note.content"].startswith("**Withdrawn.**")
+    assert run.data.tags["mlflow.note.content"].split("\n\n")[1].startswith("**Withdrawn.")
 
     passed_again = cli("watch --batch bad.csv --monitor saved")
     assert (passed_again.status, passed_again.one["status"]) == (0, "withdrawn")

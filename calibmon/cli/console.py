@@ -17,7 +17,7 @@ from calibmon.credentials import without_credentials
 from calibmon.errors import CalibmonError, Refused, TrackingUnavailable
 
 if TYPE_CHECKING:
-    from calibmon.results import Result
+    from calibmon.results import BatchResult, Result
 
 OK, FAULT, BAD_INPUT, ALARM, REFUSED, TEMPORARY = 0, 1, 2, 3, 4, 75
 
@@ -53,6 +53,9 @@ class Console:
         except BrokenPipeError:
             # A reader such as `head` has left. The work goes on, and the exit status still counts.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())
+
+    def show_line(self, result: "BatchResult") -> None:
+        self.show(result.in_a_line(), result.to_dict() if self.as_json else None)
 
     def show_result(self, result: "Result", **more: Any) -> None:
         if self.as_json:

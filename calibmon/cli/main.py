@@ -152,9 +152,10 @@ def labels(
     _collect_garbage_from_now()
     results = monitor.labels(file, batch, overwrite)
     for result in results:
-        console.show_result(result)
+        console.show_line(result)
     console.show(str(results))
-    return exit_status(monitor.status(), *results)
+    console.show((standing := monitor.status()).in_brief())
+    return exit_status(standing, *results)
 
 
 @cli.command(epilog=_example("calibmon explain --batch march.csv --batch april.csv"))
@@ -166,6 +167,30 @@ def explain(console: Console, given: dict[str, Any], batches: tuple[str, ...]) -
     monitor = _monitor(given)
     _collect_garbage_from_now()
     console.show_result(monitor.explain(batches))
+    return OK
+
+
+@cli.command(
+    epilog=_example("calibmon report --since 2025-01-01 --until 2025-03-31 --output q1.html")
+)
+@click.option(
+    "--output", "file", required=True, type=click.Path(path_type=Path), help="The page to write."
+)
+@click.option(
+    "--since", "first", metavar="DATE", help="The first day; by default that of the first batch."
+)
+@click.option(
+    "--until", "last", metavar="DATE", help="The last day; by default that of the last batch."
+)
+@settings_options("monitor")
+@command_body
+def report(
+    console: Console, given: dict[str, Any], file: Path, first: str | None, last: str | None
+) -> int:
+    """Write one page on a period, for a reviewer who has no MLflow login."""
+    monitor = _monitor(given)
+    _collect_garbage_from_now()
+    console.show_result(monitor.report(file, first, last))
     return OK
 
 

@@ -2,11 +2,11 @@
 
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from calibmon.cli.console import (
-    ALARM,
     BAD_INPUT,
     OK,
     TEMPORARY,
@@ -36,26 +36,35 @@ def catch_up(target: Monitor | OneLook, paths: list[str], console: Console) -> i
         raise CalibmonError(
             f"There are no batches in {', '.join(paths)}. Add --follow to wait for some."
         )
-    failed, new, known = False, [], []
-    for result in target.watch_each(files):
-        if isinstance(result, CalibmonError):
-            failed = bool(report_error(result))
-        elif result.new:
-            new.append(result)
+    new: list[BatchResult] = []
+    known: list[BatchResult] = []
+    failed = False
+    # A lone batch gets its whole report. One file may still prove to hold several periods.
+    is_many = len(files) > 1 or (isinstance(files[0], Path) and files[0].parent in map(Path, paths))
+    waiting: list[BatchResult] = []
+    try:
+        for result in target.watch_each(files):
+            if isinstance(result, CalibmonError):
+                failed = bool(report_error(result))
+                continue
+            (new if result.new else known).append(result)
+            is_many |= len(new) + len(known) > 1
+            waiting.append(result)
+            while waiting and (is_many or console.as_json):
+                if (shown := waiting.pop(0)).new or console.as_json:
+                    console.show_line(shown)
+    finally:
+        for result in waiting:
             console.show_result(result)
-        else:
-            known.append(result)
-            if console.as_json:
-                console.show_result(result)
-    if len(known) == 1 and not new and not console.as_json:
-        console.show_result(known[0])
     if known:
         console.show(printable(_already_watched(known)))
+    if not isinstance(target, Monitor) or not (known or is_many):
+        return BAD_INPUT if failed else exit_status(*new)
     # An old batch's alarms may have cleared long ago, so only the monitor's present ones count.
-    is_open = bool(known and isinstance(target, Monitor) and exit_status(target.status()))
-    if is_open and not exit_status(*new):
-        console.show("The monitor has an open alarm. See: calibmon status")
-    return BAD_INPUT if failed else ALARM if is_open else exit_status(*new)
+    standing = target.status()
+    if is_many or standing.alarms:
+        console.show(standing.in_brief())
+    return BAD_INPUT if failed else exit_status(standing, *new)
 
 
 def follow(
@@ -69,11 +78,14 @@ def follow(
     inbox, pause = Inbox(list(map(Path, paths)), settle_seconds), _POLL_SECONDS
     beat = heartbeat.touch if heartbeat else lambda: None
     console.show(f"Following {', '.join(paths)}. Stop with Ctrl-C.")
+    told = ""
     while not stop.is_set():
         if skipped := inbox.newly_skipped():
             console.show(printable(skipping(skipped)))
         known: list[BatchResult] = []
+        has_taken = False
         for file in inbox.ready():
+            has_taken = True
             if _take(target, file, console, stop, known) == TEMPORARY:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 break
@@ -84,6 +96,10 @@ def follow(
                 break
         if known:
             console.show(printable(_already_watched(known)))
+        if has_taken and pause == _POLL_SECONDS and isinstance(target, Monitor):
+            with suppress(CalibmonError):  # The next file reports a store that is away.
+                if (standing := target.status().in_brief()) != told:
+                    console.show(told := standing)
         if pause == _POLL_SECONDS:
             beat()
         stop.wait(pause)
@@ -118,7 +134,7 @@ def _take(
             if not result.new:
                 known.append(result)
             if result.new or console.as_json:
-                console.show_result(result)
+                console.show_line(result)
             if stop.is_set():
                 break
     except CalibmonError as error:

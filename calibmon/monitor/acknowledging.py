@@ -11,6 +11,7 @@ from calibmon.pipeline.publishing import Publication, publish
 from calibmon.reports.document import Document, as_markdown
 from calibmon.reports.wording import alarm_advice
 from calibmon.results import Acknowledged
+from calibmon.state.events import Action
 from calibmon.store.runs import login_name
 
 _LONGEST_TEXT = 500
@@ -40,7 +41,8 @@ def acknowledge(monitor: OpenMonitor, kind: str | None, note: str, by: str | Non
         with monitor.draft(head, "acknowledgement", f"acknowledged: {', '.join(given)}") as draft:
             params = {"by": by, "note": note, "kinds": ", ".join(given)}
             publish(draft.run, Publication(as_markdown(told), params=params), now())
-            draft.commit(state)
+            why = f": {note}" if note else ""
+            draft.commit(state, action=Action(now(), by, f"acknowledged {', '.join(given)}{why}"))
         if draft.event is not None:
             break
     return Acknowledged(tuple(given), by, note, draft.run.id, state.alarms, describe=lambda: told)

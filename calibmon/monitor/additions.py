@@ -22,7 +22,7 @@ from calibmon.monitor.replay import RECENT_BATCHES
 from calibmon.monitor.row_index import REFERENCE, digest_entry, with_entries
 from calibmon.pipeline.measuring import details_of
 from calibmon.pipeline.scoring import ScoredRows
-from calibmon.reports.wording import alarm_advice
+from calibmon.reports.wording import NO_ALARM, alarm_advice
 from calibmon.results import BatchResult
 from calibmon.scoring.ood_rows import OOD_ROWS
 from calibmon.scoring.records import column_names, read_tables, with_column, write_tables
@@ -74,8 +74,7 @@ def add(
         return position, None
     state, batch = draft.event.state, monitor.timeline(draft.event.state).batch(position)
     document = replace(plan.changes.documents[position], alarms=alarm_advice(state.alarms))
-    if state.alarms and not batch.alarms:
-        document = replace(document, verdict=document.verdict[-1:])
+    document = replace(document, standing="" if state.alarms else NO_ALARM)
     # A batch that comes late is judged in its place, but its result tells how things stand now.
     result = BatchResult.of(batch.name, batch.run_id, batch.outcome, state.alarms, document)
     return position, replace(

@@ -1,26 +1,39 @@
 """Showing a committed event in the UI. Every step can be repeated, by any process."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable
+
+from mlflow.utils.mlflow_tags import MLFLOW_RUN_NAME
 
 from calibmon.monitor.aliases import settle_alias
 from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.monitor.status import status_document
 from calibmon.monitor.upgrade import timeline_of
 from calibmon.pipeline.publishing import STATUS_TAG, Publication, links_for, publish
-from calibmon.reports.document import as_markdown
+from calibmon.reports.artifacts import PAGE
+from calibmon.reports.document import as_markdown, restated_markdown
+from calibmon.reports.pages import restated_page
+from calibmon.reports.wording import standing_of
 from calibmon.state.batch import Batch, BatchDetails, FileRef
 from calibmon.state.events import Event
+from calibmon.stats.diagnosis import WAITING
+from calibmon.store.failures import unless_gone
 from calibmon.store.ledger import Ledger
 from calibmon.store.runs import DESCRIPTION, FileContents, Run
 
 STAGED = "batches"  # where an event keeps the new files of each earlier batch that it changes
 DESCRIPTION_FILE = "description.md"
-_REDRAWN = (*RECENT_METRICS, "accuracy", "auroc", "log_loss", "alarms")
-_WITHDRAWN = "**Withdrawn.** This batch counts towards no alarm, chart or correction."
+_REDRAWN = (*RECENT_METRICS, "accuracy", "auroc", "log_loss")
+_WITHOUT_LABELS = (
+    *("rows", "clipped_rows", "mean_confidence", "mean_score", "high_confidence_share"),
+    *("threshold", "alert_rate", "accepted_share", "class_share_distance", "confidence_", "ood_"),
+    "estimated_accuracy",
+)
+
+_Points = tuple[int, dict[str, float]]  # a timestamp, and the metrics
 
 
-def announce(ledger: Ledger, event: Event) -> None:
+def announce(ledger: Ledger, event: Event, show_dashboard: Callable[[Event], None]) -> None:
     root, state = ledger.root, event.state
     settle_alias(ledger, event)
     with timeline_of(ledger, event) as timeline:
@@ -28,49 +41,65 @@ def announce(ledger: Ledger, event: Event) -> None:
         for batch in batches:
             if batch.run_id != event.run_id:
                 _update_run(ledger, event, batch)
-        points = {each.position: _points(each, each.position in event.measured) for each in batches}
-        root.log_series(points, event.time)
+        changed = [own for own in batches if own.position in event.measured or own.withdrawn]
+        series = {own.position: _points(own, _has_new_rows(ledger, event, own)) for own in changed}
+        root.log_series(series)
         if event.kind == "withdrawal":
-            _redraw_charts(root.sibling(event.run_id), timeline.batches(), event.time, None)
-        elif state.redrawn_charts and points:
+            counted = (own for own in timeline.batches() if not own.withdrawn)
+            _redraw_charts(root.sibling(event.run_id), {b.position: _points(b) for b in counted})
+        elif state.redrawn_charts and changed:
             charts = root.sibling(state.redrawn_charts)
             if not charts.is_deleted():
-                _redraw_charts(charts, batches, event.time, event.measured)
-    document = status_document(ledger, state)
-    root.log_facts({}, {STATUS_TAG: state.status, DESCRIPTION: as_markdown(document)})
+                _redraw_charts(charts, series)
+    # An experiment's list folds every run under the monitor's, of which it shows only the name.
+    kinds = ", ".join(alarm.kind for alarm in state.alarms)
+    name = f"{ledger.name[:150]}: ALARM ({kinds})" if kinds else ledger.name[:200]
+    description = as_markdown(status_document(ledger, state))
+    root.log_facts({}, {STATUS_TAG: state.status, DESCRIPTION: description, MLFLOW_RUN_NAME: name})
+    show_dashboard(event)
     ledger.mark_published(event)
 
 
-def _points(batch: Batch, with_metrics: bool) -> dict[str, float]:
-    """Return a batch's points on the charts. A withdrawn batch's are NaN."""
-    metrics = batch.outcome.metrics if with_metrics or batch.withdrawn else {}
-    points = {
-        name: value for name, value in metrics.items() if not name.endswith(("_low", "_high"))
-    }
-    points["alarms"] = len(batch.alarms)
-    return dict.fromkeys(points, math.nan) if batch.withdrawn else points
+def _has_new_rows(ledger: Ledger, event: Event, batch: Batch) -> bool:
+    may_grow = event.kind == "update" and ledger.files.baseline(batch.baseline).settings["every"]
+    return bool(may_grow) or batch.run_id == event.run_id
 
 
-def _redraw_charts(
-    run: Run, batches: Iterable[Batch], time: int, measured: Container[int] | None
-) -> None:
+def _points(batch: Batch, has_new_rows: bool = True) -> _Points:
+    """Return a batch's new points on the charts. A withdrawn batch's are NaN.
+
+    MLflow can take no point back, so what depends on labels is charted only once they count.
+    """
+    metrics, time = batch.outcome.metrics, batch.watched if batch.time is None else batch.time
+    has_labels = metrics["labelled_rows"] and batch.outcome.verdict != WAITING.verdict
+    names = [
+        name
+        for name in metrics
+        if not name.endswith(("_low", "_high"))
+        and (has_new_rows or batch.withdrawn if name.startswith(_WITHOUT_LABELS) else has_labels)
+    ]
+    # Of two points at one step, the one with the later timestamp gives the metric its value.
+    time = max(time, 0) + batch.revision
+    if batch.withdrawn:
+        return time + 1, dict.fromkeys(names, math.nan)
+    return time, {name: metrics[name] for name in names}
+
+
+def _redraw_charts(run: Run, series: dict[int, _Points]) -> None:
     """Chart the main metrics in a run of their own, since MLflow cannot take a point out of one."""
-    series = {}
-    for batch in batches:
-        if not batch.withdrawn:
-            points = _points(batch, measured is None or batch.position in measured)
-            series[batch.position] = {name: points[name] for name in _REDRAWN if name in points}
-    run.log_series(series, time)
+    run.log_series(
+        {
+            step: (time, {name: points[name] for name in _REDRAWN if name in points})
+            for step, (time, points) in series.items()
+        }
+    )
 
 
 def _update_run(ledger: Ledger, event: Event, batch: Batch) -> None:
     run, tags = ledger.root.sibling(batch.run_id), {STATUS_TAG: batch.status}
     if run.is_deleted():
         return
-    if batch.withdrawn:
-        earlier = run.params_and_tags()[1].get(DESCRIPTION, "").removeprefix(f"{_WITHDRAWN}\n\n")
-        run.log_facts({}, tags | {DESCRIPTION: f"{_WITHDRAWN}\n\n{earlier}"})
-    elif batch.position in event.measured:
+    if batch.position in event.measured and not batch.withdrawn:
         provenance = ledger.files.read(batch.details, BatchDetails).provenance
         links = links_for(provenance, ledger.files.baseline(batch.baseline).model)
         with ledger.files.fetched(FileRef(event.run_id, f"{STAGED}/{run.id}")) as folder:
@@ -82,5 +111,9 @@ def _update_run(ledger: Ledger, event: Event, batch: Batch) -> None:
             description = (folder / DESCRIPTION_FILE).read_text(encoding="utf-8")
             publication = Publication(description, batch.outcome.metrics, {}, tags, files, links)
             publish(run, publication, event.time, batch.revision)
-    else:
-        run.log_facts({}, tags)
+        return
+    standing = standing_of(batch, event.state.acknowledging(batch.alarms))
+    with unless_gone(), ledger.files.fetched(FileRef(run.id, PAGE)) as path:
+        run.log_files({PAGE: restated_page(path.read_text(encoding="utf-8"), standing).encode()})
+    description = restated_markdown(run.tag(DESCRIPTION) or "", standing)
+    run.log_facts({}, tags | {DESCRIPTION: description})

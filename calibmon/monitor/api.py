@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,7 @@ from calibmon.monitor import (
     overview,
     promotion,
     recalibration,
+    reporting,
     withdrawal,
 )
 from calibmon.monitor.open_monitor import OpenMonitor
@@ -30,6 +32,7 @@ from calibmon.results import (
     BatchResult,
     Explanation,
     LabelsResult,
+    PeriodReport,
     Recalibration,
     Status,
     Withdrawal,
@@ -95,7 +98,14 @@ class Monitor:
         """Give each result as soon as it is there, and the error of each delivery that is bad."""
         with self._using(settings) as monitor:
             watcher = Watcher(monitor)
-        return results_or_errors(deliveries, lambda data: watcher.watch(watcher.open(data, batch)))
+
+        def results() -> Iterator[BatchResult | CalibmonError]:
+            with monitor.dashboard.deferring():
+                yield from results_or_errors(
+                    deliveries, lambda data: watcher.watch(watcher.open(data, batch))
+                )
+
+        return results()
 
     def load_model(self) -> None:
         """Load the model now, which otherwise happens at the first new batch."""
@@ -160,6 +170,14 @@ class Monitor:
         with self._using({}) as monitor:
             return history.history_table(monitor)
 
+    def report(
+        self, output: str | Path, since: str | None = None, until: str | None = None
+    ) -> PeriodReport:
+        """Write one self-contained page on the batches from `since` to `until`, both included."""
+        with self._using({}) as monitor:
+            dates = (date and str(date) for date in (since, until))
+            return reporting.report(monitor, Path(output), *dates)
+
     def recalibrate(self, data: Any = None, **settings: Any) -> Recalibration:
         """Fit a correction, and register it if it proves better on held-out rows.
 
@@ -185,6 +203,10 @@ class Monitor:
 
     def __repr__(self) -> str:
         return f"Monitor({self.name!r})"
+
+    def _repr_html_(self) -> str:
+        with self._using({}) as monitor:
+            return monitor.dashboard.page(monitor.head(), is_whole=False)
 
     @contextmanager
     def _using(self, settings: dict[str, Any]) -> Iterator[OpenMonitor]:

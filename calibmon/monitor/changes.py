@@ -17,6 +17,7 @@ from calibmon.pipeline.measuring import Measured, measure_rows
 from calibmon.pipeline.publishing import batch_publication, evidently_files, publish
 from calibmon.pipeline.scoring import StoredRows
 from calibmon.reports.document import Document
+from calibmon.reports.trend import largest_effects, shifts_of_largest
 from calibmon.reports.wording import outcome_of
 from calibmon.scoring.kept_rows import KeptRows
 from calibmon.scoring.records import Records
@@ -75,11 +76,14 @@ class Changes:
         times = measured.times or RowTimes.at(
             batch.watched, int(metrics["rows"]), int(metrics["rows"] - metrics["labelled_rows"])
         )
+        inputs = self._monitor.files.read(batch.details, BatchDetails).inputs
         batch = replace(
             batch,
+            input_effects=largest_effects(inputs),
+            slice_shifts=shifts_of_largest(measured.report),
             outcome=outcome_of(measured.report.spoiled() if batch.is_spoiled else measured.report),
             evidence=measured.evidence,
-            inputs=self._monitor.files.read(batch.details, BatchDetails).inputs.evidence,
+            inputs=inputs.evidence,
             unlabelled_rows=times.unlabelled,
             first_gap=times.first_gap_after(None),
             unsettled_since=times.first_gap_after(batch.terms.settled_until),
@@ -136,18 +140,18 @@ class Changes:
         if batch.is_spoiled:
             report = replace(report, report=report.report.spoiled())
         report = with_causes(report, change.kept, baseline.output_spec, batch.alarms, settings)
+        evidently = {}
+        if sample is not None:
+            against = monitor.loaded_baseline(batch.baseline)
+            evidently = evidently_files(sample, against, batch.alarms, settings)
         publication, self.documents[batch.position] = batch_publication(
             replace(report, remarks=batch.distinct_remarks),
             state.acknowledging(batch.alarms),
             baseline.model,
             settings.plots,
             draft.run.sibling(batch.run_id),
+            evidently,
         )
-        if sample is not None:
-            against = monitor.loaded_baseline(batch.baseline)
-            publication = publication.with_files(
-                evidently_files(sample, against, batch.alarms, settings)
-            )
         if folder := self.folder_of(batch.run_id):
             staged = publication.with_files({DESCRIPTION_FILE: publication.description.encode()})
             write_files(draft.files.path(draft.files.own(folder)), staged.files)

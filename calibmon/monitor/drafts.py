@@ -8,10 +8,13 @@ from calibmon.clock import now
 from calibmon.errors import CalibmonError
 from calibmon.monitor.new_files import NewFiles, new_files
 from calibmon.state.batch import Outcome
-from calibmon.state.events import Event, EventKind, State
+from calibmon.state.events import Action, Cleared, Event, EventKind, State
 from calibmon.store.formats import EVENT_FILE
 from calibmon.store.ledger import Ledger
-from calibmon.store.runs import Run
+from calibmon.store.runs import Run, login_name
+
+_LOGGED = ("reference", "withdrawal", "promotion", "rollback", "acknowledgement")
+_LOGGED_ACTIONS = 200
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Draft:
     ledger: Ledger
     head: Event | None
     kind: EventKind
+    name: str
     key: str
     run: Run
     files: NewFiles
@@ -30,8 +34,12 @@ class Draft:
         measured: Sequence[int] = (),
         restated: Sequence[int] = (),
         outcome: Outcome | None = None,
+        action: Action | None = None,
     ) -> None:
         """Make `state` the monitor's, unless another process has changed the monitor first."""
+        if self.kind in _LOGGED:
+            action = action or Action(now(), login_name() or "unknown", self.name)
+            state = replace(state, log=(*state.log, action)[-_LOGGED_ACTIONS:])
         event = Event(
             run_id=self.run.id,
             kind=self.kind,
@@ -52,6 +60,11 @@ class Draft:
     def _with_incidents(self, state: State) -> State:
         """Carry open incidents on. One that outgrows its acknowledgement opens anew."""
         before = self.head.state if self.head else State()
+        still_open = {str(alarm.kind) for alarm in state.alarms}
+        cleared = {own.kind: own for own in before.cleared}
+        for kind in before.incidents.keys() - still_open:
+            cleared[kind] = Cleared(kind, before.incidents[kind], now())
+        state = replace(state, cleared=tuple(cleared[kind] for kind in sorted(cleared)))
         if state.baselines != before.baselines and self.kind != "promotion":
             before, state = State(), replace(state, acknowledgements={})
         incidents, acknowledgements = {}, {}
@@ -72,7 +85,7 @@ def drafting(
     """Give a draft, and clear its run away if it was refused or lost a race."""
     run = ledger.begin(kind, name, key)
     with new_files(ledger.files, run.id) as files, ledger.unless_overtaken(run):
-        draft = Draft(ledger, head, kind, key, run, files)
+        draft = Draft(ledger, head, kind, name, key, run, files)
         try:
             yield draft
         except CalibmonError:

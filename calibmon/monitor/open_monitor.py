@@ -8,7 +8,9 @@ from typing import Any
 
 from calibmon.errors import CalibmonError
 from calibmon.monitor.announcing import announce
+from calibmon.monitor.dashboard import Dashboard
 from calibmon.monitor.drafts import Draft, drafting
+from calibmon.monitor.recipients import check_webhook
 from calibmon.monitor.timeline import Timeline
 from calibmon.monitor.upgrade import catalogue_of
 from calibmon.monitor.webhook import notify
@@ -37,7 +39,8 @@ class OpenMonitor:
         self.ledger, self.files, self.client = ledger, ledger.files, ledger.root.client
         self._given = {name: value for name, value in given.items() if value is not None}
         self._settings: dict[str, Settings] = {}
-        self._loaded = _Loaded()
+        self._loaded, self.dashboard = _Loaded(), Dashboard(ledger)
+        check_webhook(self._given.get("webhook", ""))
 
     @classmethod
     def open(cls, given: Mapping[str, Any]) -> "OpenMonitor":
@@ -48,7 +51,7 @@ class OpenMonitor:
 
     def with_settings(self, given: Mapping[str, Any]) -> "OpenMonitor":
         """Return the same monitor, with these settings over those that it was opened with."""
-        parse_settings(given)
+        check_webhook(parse_settings(given).webhook or "")
         other = copy.copy(self)
         other._given = self._given | {k: v for k, v in given.items() if v is not None}
         other._settings = {}
@@ -58,7 +61,7 @@ class OpenMonitor:
         """Return the last event, and finish the work of a process that died after committing it."""
         event, is_announced = self.ledger.head()
         if event is not None and not is_announced:
-            announce(self.ledger, event)
+            announce(self.ledger, event, self.dashboard.show)
         return event
 
     def head(self) -> Event:
@@ -84,7 +87,7 @@ class OpenMonitor:
         with drafting(self.ledger, head, kind, name, key) as draft:
             yield draft
         if draft.event is not None:
-            announce(self.ledger, draft.event)
+            announce(self.ledger, draft.event, self.dashboard.show)
             self.tell_webhook(draft.event)
 
     def tell_webhook(self, event: Event) -> None:

@@ -39,7 +39,7 @@ def promote(monitor: OpenMonitor, version: str | None, force: bool) -> AliasMove
                 check_holder(monitor, start, holder, alias)
             before = holder.number if holder else None
             succession = successor.after(head.state, Promotion(alias, before))
-            title = f"promotion: version {number}"
+            title = f"promotion: version {number} as @{alias}"
             with monitor.draft(head, "promotion", title, start.baseline_id) as draft:
                 draft.files.add(draft.files.own(INHERITED_FILE), succession.alarms)
                 alarms = head.state.alarms_by_baseline | {draft.run.id: succession.alarms.alarms}
@@ -54,7 +54,11 @@ def promote(monitor: OpenMonitor, version: str | None, force: bool) -> AliasMove
                     notes=_about_loaders(successor.model),
                 )
                 publication, _ = batch_publication(
-                    successor.report, (), model, settings.plots, draft.run
+                    replace(successor.report, offers_a_cure=False),
+                    (),
+                    model,
+                    settings.plots,
+                    draft.run,
                 )
                 publication = replace(publication, description=as_markdown(told))
                 publish(

@@ -10,6 +10,7 @@ from calibmon.clock import HOUR, MINUTE, as_text, now
 from calibmon.monitor.aliases import moved_alias
 from calibmon.monitor.replay import RECENT_METRICS
 from calibmon.reports.artifacts import PAGE
+from calibmon.reports.dashboard import DASHBOARD
 from calibmon.reports.document import Document
 from calibmon.reports.wording import alarm_advice
 from calibmon.results import Status
@@ -54,7 +55,10 @@ def status_document(ledger: Ledger, state: State) -> Document:
     if (spec := baseline.output_spec.score_spec).binary:
         numbers.insert(1, f"Positive class: {spec.event!r}")
     tables, notes = {}, []
-    links = {"Charts": root.sibling(state.redrawn_charts or root.id).link("/model-metrics")}
+    links = {
+        "Dashboard": root.link(f"/artifacts/{DASHBOARD}"),
+        "Charts": root.sibling(state.redrawn_charts or root.id).link("/model-metrics"),
+    }
     if state.redrawn_charts:
         notes.append(
             "MLflow cannot take a withdrawn batch's points out of the monitor's own run. The link "
@@ -72,7 +76,18 @@ def status_document(ledger: Ledger, state: State) -> Document:
         links["Latest report"] = root.sibling(latest.run_id).link(f"/artifacts/{PAGE}")
     title = f"Monitor {ledger.name}: {'alarm' if state.alarms else 'no alarm'}"
     alarms = alarm_advice(state.alarms)
-    return Document(title, alarms, numbers=numbers, tables=tables, notes=notes, links=links)
+    told = _standing(state)
+    return Document(title, alarms, [], numbers, tables, notes, links=links, standing=told)
+
+
+def _standing(state: State) -> str:
+    if not state.recent:
+        return "No batch has been watched yet."
+    if not state.alarms:
+        return f"No alarm is open as of {state.recent[-1].name}."
+    kinds = [own.kind + (" (acknowledged)" if own.acknowledged else "") for own in state.alarms]
+    count = "An alarm is" if len(kinds) == 1 else f"{len(kinds)} alarms are"
+    return f"{count} open as of {state.recent[-1].name}: {', '.join(kinds)}."
 
 
 def _overdue(state: State, limit_hours: float | None) -> str | None:

@@ -74,6 +74,10 @@ class Timeline:
     def last_order(self) -> int:
         return max((page.last[0] for page in self._pages), default=_BEFORE_ALL_TIMES)
 
+    def pages(self) -> list[tuple[str, Page]]:
+        """Return every page, with its baseline."""
+        return [(own, page) for own, pages in self._catalogue.timelines.items() for page in pages]
+
     def read(self, page: Page) -> tuple[Batch, ...]:
         return self._files.read(page.batches, PageOfBatches).batches
 

@@ -1,68 +1,54 @@
 """Telling the user's webhook of each incident, once."""
 
-import html
-import logging
 import time
 import uuid
-from typing import Any
-
-import requests
+from collections.abc import Callable
+from functools import partial
 
 from calibmon.alarms.advice import incident_of
+from calibmon.clock import DAY
+from calibmon.monitor.recipients import TIMEOUT_SECONDS, Notice, recipient_of
+from calibmon.reports.dashboard import DASHBOARD
 from calibmon.state.events import Event
 from calibmon.store.ledger import Ledger
+from calibmon.store.runs import Run
 
-_log = logging.getLogger("calibmon")
-_TIMEOUT_SECONDS = 10
 # After this long, an attempt that reported nothing is taken to have died.
-_LEASE_SECONDS = 3 * _TIMEOUT_SECONDS
+_LEASE_SECONDS = 3 * TIMEOUT_SECONDS
+_RETRIED_FOR = 7 * DAY  # the news that an alarm has cleared
 
 
-def notify(url: str, ledger: Ledger, event: Event) -> None:
-    """Post each incident once. The next command retries a failure, while the alarm lasts."""
-    for alarm in event.state.alarms:
-        if incident_of(alarm, event.state.alarms).kind != alarm.kind:
-            continue
-        opener = ledger.root.sibling(event.state.incidents[alarm.kind])
-        if alarm.acknowledged or opener.is_deleted():
-            continue
-        (params, tags), key = opener.params_and_tags(), f"calibmon.webhook.{alarm.kind}"
-        attempts = sum(name.startswith(key) for name in params)
-        outcome = tags.get(key)
-        if outcome == "delivered":
-            continue
-        if attempts and outcome != f"attempt {attempts} failed":
-            started = float(params[f"{key}.{attempts}"].split()[0])
-            if time.time() - started < _LEASE_SECONDS:
-                continue
-        if not opener.claim(f"{key}.{attempts + 1}", f"{time.time():.0f} {uuid.uuid4().hex}"):
-            continue
-        body = {
-            "incident": f"{opener.id}-{alarm.kind}",
-            "monitor": ledger.name,
-            "kind": alarm.kind,
-            "message": alarm.message,
-            "columns": list(alarm.columns),
-            "url": ledger.root.link(),
-            # Chat services show this field, and read these three marks as markup.
-            "text": html.escape(f"calibmon, {ledger.name}: {alarm.message}", quote=False),
-        }
-        opener.log_facts(
-            {}, {key: "delivered" if _post(url, body) else f"attempt {attempts + 1} failed"}
-        )
+def notify(urls: str, ledger: Ledger, event: Event) -> None:
+    """Tell each recipient what it has not heard yet. The next command retries a failure."""
+    state, root = event.state, ledger.root
+    cleared = [own for own in state.cleared if event.time - own.time < _RETRIED_FOR]
+    leading = [own for own in state.alarms if incident_of(own, state.alarms).kind == own.kind]
+    opened = [alarm for alarm in leading if not alarm.acknowledged]
+    if not opened and not cleared:
+        return
+    link = root.link(f"/artifacts/{DASHBOARD}")
+    for number, recipient in enumerate(map(recipient_of, urls.split())):
+        prefix = f"calibmon.webhook{number or ''}"
+        for own in cleared if recipient.hears_of_clearing else ():
+            opener = root.sibling(own.opener)
+            if not opener.is_deleted() and opener.tag(f"{prefix}.{own.kind}") == "delivered":
+                notice = Notice(f"{opener.id}-{own.kind}", ledger.name, own.kind, link, None)
+                _once(opener, f"{prefix}.cleared.{own.kind}", partial(recipient.tell, notice))
+        for alarm in opened:
+            if not (opener := root.sibling(state.incidents[alarm.kind])).is_deleted():
+                notice = Notice(f"{opener.id}-{alarm.kind}", ledger.name, alarm.kind, link, alarm)
+                _once(opener, f"{prefix}.{alarm.kind}", partial(recipient.tell, notice))
 
 
-def _post(url: str, body: dict[str, Any]) -> bool:
-    """The URL is often a credential, so no message repeats it."""
-    try:
-        status = requests.post(
-            url, json=body, timeout=_TIMEOUT_SECONDS, allow_redirects=False
-        ).status_code
-    except requests.RequestException as error:
-        _log.warning(
-            "The webhook was not reached (%s); the next command tries again.", type(error).__name__
-        )
-        return False
-    if status >= 300:
-        _log.warning("The webhook answered %s; the next command tries again.", status)
-    return status < 300
+def _once(run: Run, key: str, tell: Callable[[], bool]) -> None:
+    """Let one process at a time try, until one succeeds."""
+    params, tags = run.params_and_tags()
+    attempts, outcome = sum(name.startswith(f"{key}.") for name in params), tags.get(key)
+    if outcome == "delivered":
+        return
+    if attempts and outcome != f"attempt {attempts} failed":
+        started = float(params[f"{key}.{attempts}"].split()[0])
+        if time.time() - started < _LEASE_SECONDS:
+            return
+    if run.claim(f"{key}.{attempts + 1}", f"{time.time():.0f} {uuid.uuid4().hex}"):
+        run.log_facts({}, {key: "delivered" if tell() else f"attempt {attempts + 1} failed"})

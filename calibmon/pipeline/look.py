@@ -49,8 +49,10 @@ class OneLook:
             batch, alarms = measure_alone(rows, against, self._ref, settings)
             files = evidently_files(rows.output.sample, against, alarms, settings)
             run = Run.start_alone(source.name, "look")
-            publication, document = batch_publication(batch, alarms, self._ref, settings.plots, run)
-            publish(run, publication.with_files(files | {ROWS_FILE: records}), now())
+            publication, document = batch_publication(
+                batch, alarms, self._ref, settings.plots, run, files
+            )
+            publish(run, publication.with_files({ROWS_FILE: records}), now())
             run.finish()
         result = BatchResult.of(source.name, run.id, outcome_of(batch.report), alarms, document)
         return replace(result, read_inputs=lambda: batch.inputs.changes)

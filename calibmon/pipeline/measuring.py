@@ -35,6 +35,7 @@ from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.metrics import Metrics
 from calibmon.stats.options import Options
 from calibmon.stats.report import Report
+from calibmon.stats.rows import summed_log_loss
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def measure_rows(
             summaries, like_reference=like.total(partial(summarise_groups, options))
         )
         _add_like_metrics(report, summaries)
+    if rows.records.output_spec.correction.method != "none" and "log_loss" in report.estimates:
+        report.estimates["uncorrected_log_loss"] = Estimate(_uncorrected_loss(rows))
     if "ood_share" not in report.estimates:
         needing = ["ood_share", "ood_confidence", "ood_confident_share"]
         if baseline is None:
@@ -99,6 +102,13 @@ def measure_rows(
         )
     evidence = baseline.rules.evidence(summaries, span) if baseline else {}
     return Measured(report, summaries, evidence, trust, rows.times, rows.records.clustered_by_id)
+
+
+def _uncorrected_loss(rows: StoredRows) -> float:
+    spec = rows.records.output_spec
+    plain = replace(rows.records, output_spec=replace(spec, correction=spec.correction.removed()))
+    loss, weight = plain.total(summed_log_loss)
+    return float(loss / weight)
 
 
 def _add_like_metrics(report: Report, summaries: Summaries) -> None:

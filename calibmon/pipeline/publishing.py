@@ -49,16 +49,21 @@ def batch_publication(
     model: ModelRef | None,
     plots: str,
     run: Run | None = None,
+    evidently: FileContents | None = None,
 ) -> tuple[Publication, Document]:
     """Draw and word a batch or a reference. Its description links to its page in `run`."""
     document = describe(batch, alarms)
     document = with_report_link(document, run) if run else document
+    for name in evidently or ():
+        links = {"Evidently": run.link(f"/artifacts/{name}")} if run else {}
+        notes = [*document.notes, f"The run's {name} shows the inputs that moved most."]
+        document = replace(document, links=document.links | links, notes=notes)
     publication = Publication(
         as_markdown(document),
         batch.report.metrics,
         batch.provenance,
         {STATUS_TAG: "alarm" if alarms else "ok"},
-        dict(batch_files(batch, document, plots)),
+        {**batch_files(batch, document, plots), **(evidently or {})},
         links_for(batch.provenance, model),
     )
     return publication, document
@@ -113,4 +118,4 @@ def publish_beside(
     run.log_facts(params, tags)
     if publication.metrics:
         run.log_inputs(Links(publication.links.model_id))
-        run.log_metrics(publication.metrics, timestamp, links=publication.links)
+        run.log_metrics(publication.metrics, timestamp, int(number or 1) - 1, publication.links)

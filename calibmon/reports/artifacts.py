@@ -1,21 +1,19 @@
 """The files that a run shows: figures, tables and one self-contained page."""
 
-import base64
 from collections.abc import Callable, Mapping
-from functools import cache, partial
-from importlib import resources
+from functools import partial
 from typing import Any
 
-import jinja2
 import pandas as pd
 
 from calibmon.recalibration.judging import HoldoutEvaluation
-from calibmon.reports.document import Document, table_text
+from calibmon.reports.document import Document
+from calibmon.reports.pages import page_of
 from calibmon.reports.wording import BatchReport
 from calibmon.stats.acceptance import Acceptance
+from calibmon.stats.report import ReferenceStats, Report
 
 PAGE = "report.html"
-_PAGE_ROWS = 50
 _RARE = 0.1
 
 Files = dict[str, bytes]  # by path among a run's artifacts
@@ -33,13 +31,22 @@ def batch_files(batch: BatchReport, document: Document, plots: str) -> Files:
     return _files(document, tables, figures, plots, batch.acceptance)
 
 
+def reliability_pictures(report: Report, reference: ReferenceStats | None = None) -> Files:
+    if report.curves is None:
+        return {}
+    from calibmon.reports.reliability import reliability
+    from calibmon.reports.style import render
+
+    return {"reliability": render(partial(reliability, report, reference), {"png"})["png"]}
+
+
 def _batch_figures(batch: BatchReport) -> Figures:
     from calibmon.reports import distributions, input_changes, reliability  # matplotlib is slow
 
     report = batch.report
     figures: Figures = {}
     if report.curves is not None:
-        figures["reliability"] = partial(reliability.reliability, report)
+        figures["reliability"] = partial(reliability.reliability, report, batch.reference)
         bins = report.curves.equal_width
         crowded = bins["rows"][(bins["predicted"] < _RARE) | (bins["predicted"] > 1 - _RARE)]
         if crowded.sum() > bins["rows"].sum() / 2:
@@ -96,21 +103,4 @@ def _files(
 
         rendered = render(draw, {"png", plots})
         files[f"{name}.{plots}"], pictures[name] = rendered[plots], rendered["png"]
-    return files | {PAGE: _page(document, pictures)}
-
-
-def _page(document: Document, pictures: Files) -> bytes:
-    """Put the pictures inside the page, since the UI's frame can load no other file."""
-    shown = document.tables | document.details
-    page = _template().render(
-        document=document,
-        pictures={name: base64.b64encode(picture).decode() for name, picture in pictures.items()},
-        tables={title: table_text(table, _PAGE_ROWS) for title, table in shown.items()},
-    )
-    return page.encode()
-
-
-@cache
-def _template() -> jinja2.Template:
-    source = resources.files("calibmon.reports").joinpath("page.html").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(source)
+    return files | {PAGE: page_of(document, pictures).encode()}

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 _SHOWN_ROWS = 10
+_CELL_GAP = "&emsp; | "  # The UI gives cells no padding, so that 1,962 and 0 would read as 1,9620.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Document:
     details: dict[str, pd.DataFrame] = field(default_factory=dict)  # for the page alone
     links: dict[str, str] = field(default_factory=dict)
     shown_rows: int = _SHOWN_ROWS  # of each table, in the terminal
+    standing: str = ""  # whether all is well, in a sentence that comes before the alarms
+    is_void: bool = False  # it describes a batch that no longer counts
 
 
 def cell_text(value: Any) -> str:
@@ -57,6 +60,11 @@ def table_text(table: pd.DataFrame, most: int = _SHOWN_ROWS) -> list[list[str]]:
     return [[str(name).replace("_", " ") for name in table.columns], *rows]
 
 
+def short(text: str, most: int = 28) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def printable(text: str) -> str:
     """Control characters in a label or a file's name could redraw a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -77,7 +85,7 @@ def as_terminal_text(document: Document) -> str:
             for part in parts
         )
 
-    lines = [printable(document.title)]
+    lines = [printable(document.title), *map(wrapped, filter(None, [document.standing]))]
     lines += [wrapped(Advice(f"ALARM: {alarm.finding}", alarm.step)) for alarm in document.alarms]
     lines += map(wrapped, document.verdict)
     lines += [f"  {printable(line)}" for line in document.numbers]
@@ -92,18 +100,32 @@ def as_terminal_text(document: Document) -> str:
 
 
 def as_markdown(document: Document) -> str:
-    blocks = [f"**{_escaped(document.title)}**"]
-    blocks += [f"**Alarm.** {_escaped(alarm)}" for alarm in document.alarms]
+    blocks = [f"**{_escaped(document.title)}**", *_standing_blocks(document)]
     blocks += map(_escaped, document.verdict)
     blocks.append("\n".join(f"- {_escaped(line)}" for line in document.numbers))
     for title, table in document.tables.items():
-        header, *rows = ("| " + " | ".join(map(_escaped, row)) + " |" for row in table_text(table))
+        header, *rows = (
+            "| " + _CELL_GAP.join(map(_escaped, row)) + " |" for row in table_text(table)
+        )
         blocks += [_escaped(title), "\n".join([header, "|---" * table.shape[1] + "|", *rows])]
     blocks += map(_escaped, document.notes)
     blocks += [
         f"[{_escaped(name)}]({url[url.index('#') :]})" for name, url in document.links.items()
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def restated_markdown(markdown: str, document: Document) -> str:
+    """Give a description the standing and the alarms of `document`, and leave the rest as it is."""
+    title, *blocks = markdown.split("\n\n")
+    # Users' asterisks are escaped, so only the blocks of a standing begin in bold.
+    rest = (block for block in blocks if not block.startswith("**"))
+    return "\n\n".join([title, *_standing_blocks(document), *rest])
+
+
+def _standing_blocks(document: Document) -> list[str]:
+    standing = [f"**{_escaped(document.standing)}**"] if document.standing else []
+    return standing + [f"**Alarm.** {_escaped(alarm)}" for alarm in document.alarms]
 
 
 def _escaped(text: str | Advice) -> str:

@@ -11,6 +11,10 @@ from pandas.api import types
 from calibmon.serving.views import holds_tensors
 
 EVIDENTLY_PAGE = "evidently.html"
+_PREFACE = (
+    '<p style="font: 14px system-ui; margin: 12px">These are the inputs that moved most, and the '
+    "model's confidence. Evidently's tests of them decide no alarm: for that, see report.html.</p>"
+)
 _COLUMNS = 5
 _ROWS = 2_000
 _CATEGORIES = 30
@@ -38,11 +42,14 @@ def evidently_page(current: pd.DataFrame, reference: pd.DataFrame) -> bytes:
     ]
     with warnings.catch_warnings(action="ignore"):  # even importing it warns
         from evidently import DataDefinition, Dataset, Report
-        from evidently.presets import DataDriftPreset
+        from evidently.metrics import ValueDrift
 
         definition = DataDefinition(categorical_columns=list(frames[0].columns))
         datasets = [Dataset.from_pandas(frame, data_definition=definition) for frame in frames]
-        return Report([DataDriftPreset()]).run(*datasets).get_html_str(as_iframe=False).encode()
+        # The preset's headline would count these few columns as if they were all.
+        report = Report([ValueDrift(column=name) for name in frames[0].columns])
+        page = report.run(*datasets).get_html_str(as_iframe=False)
+    return page.replace("<body>", f"<body>{_PREFACE}", 1).encode()
 
 
 def _thinned(cells: pd.Series) -> pd.Series:

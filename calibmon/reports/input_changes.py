@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from calibmon.causes.changes import BeforeAfter
-from calibmon.reports.style import BLUE, GREY, short
+from calibmon.reports.document import short
+from calibmon.reports.style import BLUE, GREY
 
 _MOST_BARS = 12
 _BAR, _HEADING, _FOOT = 0.17, 0.42, 0.3  # inches

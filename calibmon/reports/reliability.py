@@ -11,27 +11,29 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from scipy.special import expit, logit
 
-from calibmon.reports.style import BLUE, GREEN, GREY, ORANGE, short
+from calibmon.reports.document import short
+from calibmon.reports.style import BLUE, GREEN, GREY, ORANGE
 from calibmon.reports.wording import with_interval
 from calibmon.stats.arrays import Array
-from calibmon.stats.report import Report
+from calibmon.stats.report import ReferenceStats, Report
 
 _TICKS = np.array([1e-6, 1e-5, 1e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.25])
 _TICKS = np.concatenate([_TICKS, [0.5], 1 - _TICKS[::-1]])
+_LEAST_BIN_ROWS = 10
 _POINT = ["predicted", "observed", "low", "high"]
 
 
-def reliability(report: Report) -> Figure:
-    return side_by_side({"": report})
+def reliability(report: Report, reference: ReferenceStats | None = None) -> Figure:
+    return side_by_side({"": report}, reference)
 
 
-def side_by_side(reports: dict[str, Report]) -> Figure:
+def side_by_side(reports: dict[str, Report], reference: ReferenceStats | None = None) -> Figure:
     """A diagram for each report, with the rows per bin beneath it."""
     width = 0.8 + 4.0 * len(reports)
-    figure = Figure(figsize=(width, 5.4))
+    figure = Figure(figsize=(width, 5.9))
     grid = figure.add_gridspec(
         2, len(reports), height_ratios=(4.4, 1), hspace=0.07, wspace=0.1,
-        left=0.68 / width, right=1 - 0.2 / width, bottom=0.085, top=0.905,
+        left=0.68 / width, right=1 - 0.2 / width, bottom=0.165, top=0.915,
     )  # fmt: skip
     tallest = max(
         report.curves.equal_width["rows"].max() for report in reports.values() if report.curves
@@ -42,6 +44,9 @@ def side_by_side(reports: dict[str, Report]) -> Figure:
         diagram, counts = figure.add_subplot(grid[0, column]), figure.add_subplot(grid[1, column])
         _draw_bins(diagram, table)
         _draw_curves(diagram, report, np.asarray)
+        if reference is not None and "slope" in reference.metrics:
+            look = {"color": GREY, "linestyle": "-.", "label": "The reference's fitted line"}
+            _draw_line(diagram, report, reference.metrics, np.asarray, **look)
         diagram.set(xlim=(0, 1), ylim=(0, 1.005), title=_headline(title, report))
         diagram.tick_params(labelbottom=False, labelleft=not column)
         bars = counts.bar(
@@ -62,7 +67,7 @@ def side_by_side(reports: dict[str, Report]) -> Figure:
         if not column:
             diagram.set_ylabel(observed)
             counts.set_ylabel("Rows")
-            _legend(diagram, report)
+            _legend(figure, diagram)
     return figure
 
 
@@ -78,8 +83,8 @@ def on_log_odds(report: Report) -> Figure:
     def place(probability: Array) -> Array:
         return logit(np.clip(probability, 1e-9, 1 - 1e-9))
 
-    figure = Figure(figsize=(4.8, 4.8))
-    axes = figure.add_axes((0.19, 0.1, 0.74, 0.79))
+    figure = Figure(figsize=(4.8, 5.3))
+    axes = figure.add_axes((0.19, 0.19, 0.74, 0.715))
     axes.plot(ends, ends, color="black", linewidth=0.8, linestyle="--", label="Calibrated")
     true = place(shown)
     drawn = true.clip(*ends)
@@ -111,7 +116,7 @@ def on_log_odds(report: Report) -> Figure:
         ylabel=up,
         title=_headline("", report),
     )
-    _legend(axes, report)
+    _legend(figure, axes)
     return figure
 
 
@@ -136,6 +141,18 @@ def worst_classes(tables: dict[str, pd.DataFrame]) -> Figure:
 
 def _draw_bins(axes: Axes, table: pd.DataFrame) -> None:
     axes.plot((0, 1), (0, 1), color="black", linewidth=0.8, linestyle="--", label="Calibrated")
+    # A bin of a few rows can land anywhere, and its long bar would draw the eye from the rest.
+    is_sparse = table["rows"] < min(_LEAST_BIN_ROWS, table["rows"].max() / 2)
+    if is_sparse.any():
+        look: dict[str, Any] = {
+            "linestyle": "none",
+            "marker": "x",
+            "markersize": 3,
+            "color": GREY,
+            "clip_on": False,
+        }
+        sparse, table = table[is_sparse], table[~is_sparse]
+        axes.plot(sparse["predicted"], sparse["observed"], label="Bins of few rows", **look)
     gap = table["observed"] - table["predicted"]
     axes.bar(
         table["from"], gap, table["to"] - table["from"], table["predicted"],
@@ -169,24 +186,32 @@ def _draw_curves(axes: Axes, report: Report, place: Callable[[Array], Array]) ->
             label="Smooth curve, 95% band",
         )
     if "slope" in metrics:
-        seen = pd.concat(
-            [report.curves.equal_width["predicted"], report.curves.equal_mass["predicted"]]
-        )
-        grid = np.linspace(logit(max(seen.min(), 1e-6)), logit(min(seen.max(), 1 - 1e-6)), 200)
-        fitted = expit(metrics["intercept"] + metrics["slope"] * grid)
-        axes.plot(
-            place(expit(grid)),
-            place(fitted),
-            color=GREEN,
-            linewidth=1.1,
-            label="Fitted slope and intercept",
-        )
+        _draw_line(axes, report, metrics, place, color=GREEN, label="Fitted line")
 
 
-def _legend(axes: Axes, report: Report) -> None:
-    """In the corner that the curve leaves free."""
-    is_above = report.metrics.get("intercept", 0) > 0.2
-    axes.legend(loc="lower right" if is_above else "upper left")
+def _draw_line(
+    axes: Axes, report: Report, line: dict[str, float], place: Callable[[Array], Array], **look: Any
+) -> None:
+    """Draw a calibration line over the range of the report's scores."""
+    assert report.curves is not None
+    seen = pd.concat(
+        [report.curves.equal_width["predicted"], report.curves.equal_mass["predicted"]]
+    )
+    lowest, highest = logit(np.clip([seen.min(), seen.max()], 1e-6, 1 - 1e-6))
+    grid = np.linspace(lowest, highest, 200)
+    fitted = expit(line["intercept"] + line["slope"] * grid)
+    axes.plot(place(expit(grid)), place(fitted), linewidth=1.1, **look)
+
+
+def _legend(figure: Figure, axes: Axes) -> None:
+    """Put it below the axes, since any corner of them may hold a bin."""
+    figure.legend(
+        *axes.get_legend_handles_labels(),
+        loc="lower center",
+        ncols=3,
+        columnspacing=1,
+        fontsize=7.5,
+    )
 
 
 def _axis_names(report: Report) -> tuple[str, str]:
@@ -199,8 +224,8 @@ def _headline(title: str, report: Report) -> str:
     metrics = report.metrics
     first = f"ECE {with_interval(metrics, 'ece')}, {metrics['labelled_rows']:,} rows"
     second = f"slope {with_interval(metrics, 'slope', '.2f')}"
-    if "intercept" in metrics:
-        second += f", intercept {metrics['intercept']:+.2f}"
+    if "intercept_in_the_large" in metrics:
+        second += f", shift {metrics['intercept_in_the_large']:+.2f}"
     return f"{title}: {first}\n{second}" if title else f"{first}\n{second}"
 
 

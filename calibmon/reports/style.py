@@ -47,8 +47,3 @@ def render(draw: Callable[[], Figure], formats: set[str]) -> dict[str, bytes]:
             figure.savefig(buffer, format=ending, dpi=200, facecolor="white", **options)
             files[ending] = buffer.getvalue()
     return files
-
-
-def short(text: str, most: int = 28) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else text[: most - 1] + "…"

@@ -11,7 +11,7 @@ from calibmon.causes.segments import SegmentSearch
 from calibmon.clock import as_text
 from calibmon.reports.cause_wording import cause_tables, segments_sentence
 from calibmon.reports.document import Advice, Document, cell_text
-from calibmon.state.batch import Outcome
+from calibmon.state.batch import Batch, Outcome
 from calibmon.stats.acceptance import Acceptance
 from calibmon.stats.accuracy import FEW_LABELS
 from calibmon.stats.at_threshold import NO_COSTS, NO_THRESHOLD
@@ -19,6 +19,7 @@ from calibmon.stats.metrics import NO_LABELS, NONE_FLAGGED
 from calibmon.stats.predictions import ScoreSpec
 from calibmon.stats.report import ReferenceStats, Report
 
+NO_ALARM = "No alarm."
 NO_REFERENCE = "there is no reference"
 FEW_REFERENCE_ROWS = "the reference has too few rows"
 _PLAIN_FROM_THE_REST = {
@@ -53,6 +54,7 @@ class BatchReport:
     inputs: InputComparison = field(default_factory=InputComparison)
     search: SegmentSearch | None = None
     acceptance: Acceptance | None = None  # where these rows chose the threshold
+    offers_a_cure: bool = True
 
 
 def with_interval(metrics: Mapping[str, float], name: str, spec: str = ".3f") -> str:
@@ -71,7 +73,40 @@ def outcome_of(report: Report) -> Outcome:
 
 
 def alarm_advice(alarms: tuple[Alarm, ...]) -> list[Advice]:
-    return [Advice(alarm.finding + _acknowledged(alarm), f"Next: {alarm.next}") for alarm in alarms]
+    return [
+        Advice(alarm.finding + _cause(alarm) + _acknowledged(alarm), f"Next: {alarm.next}")
+        for alarm in alarms
+    ]
+
+
+def standing_of(batch: Batch, alarms: tuple[Alarm, ...]) -> Document:
+    """Return the part of a batch's report that later events can change."""
+    if batch.withdrawn:
+        told = "Withdrawn. This batch counts towards no alarm, chart or correction."
+        return Document(batch.name, standing=told, is_void=True)
+    return Document(batch.name, alarm_advice(alarms), standing="" if alarms else NO_ALARM)
+
+
+def in_a_line(name: str, status: str, alarms: tuple[Alarm, ...], outcome: Outcome) -> str:
+    metrics = outcome.metrics
+    standing = f"ALARM ({', '.join(alarm.kind for alarm in alarms)})" if alarms else status
+    figures = {
+        "shift": ("intercept_in_the_large", "+.2f"),
+        "slope": ("slope", ".2f"),
+        "ECE": ("ece", ".3f"),
+    }
+    if "ece" not in metrics:
+        figures = {"confidence": ("mean_confidence", ".3f"), "strange": ("ood_share", ".1%")}
+    told = [
+        f"{word} {metrics[own]:{spec}}" for word, (own, spec) in figures.items() if own in metrics
+    ]
+    return f"{name}: {standing}; {metrics['rows']:,} rows, {outcome.verdict}; {', '.join(told)}"
+
+
+def _cause(alarm: Alarm) -> str:
+    if alarm.kind == "input" or not alarm.columns:
+        return ""
+    return f" The inputs that changed most: {', '.join(f'`{name}`' for name in alarm.columns)}."
 
 
 def _acknowledged(alarm: Alarm) -> str:
@@ -84,11 +119,11 @@ def _acknowledged(alarm: Alarm) -> str:
 def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     report, kinds = batch.report, {alarm.kind for alarm in alarms}
     document = summarise(batch.name, outcome_of(report), report.score_spec, batch.reference, alarms)
-    *opening, verdict = document.verdict
+    (verdict,) = document.verdict
     # An alarm's advice rests on more batches than the verdict's.
     # And a correction for one batch's luck would harm the next.
     is_doubted = any(each.may_pass for each in batch.remarks) or kinds - {"confidence"}
-    if report.diagnosis and report.diagnosis.method and not is_doubted:
+    if report.diagnosis and report.diagnosis.method and batch.offers_a_cure and not is_doubted:
         cure = f"Try: calibmon recalibrate --method {report.diagnosis.method}"
         verdict = Advice(str(verdict), cure)
     inputs, is_binary = batch.inputs.changes, report.score_spec.binary
@@ -96,7 +131,7 @@ def describe(batch: BatchReport, alarms: tuple[Alarm, ...]) -> Document:
     found += [acceptance_sentence(batch.acceptance)] if batch.acceptance else []
     return replace(
         document,
-        verdict=[*opening, verdict, *found],
+        verdict=[verdict, *found],
         tables=cause_tables(batch.search, inputs if alarms else (), _MOST_INPUTS)
         | _tables(batch, shows_ood_rows="ood" in kinds),
         notes=[*(each.text for each in batch.remarks), *batch.notes, *document.notes],
@@ -125,11 +160,11 @@ def summarise(
     rows, labelled = outcome.metrics["rows"], outcome.metrics["labelled_rows"]
     coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
     classes = f"positive class {spec.event!r}" if spec.binary else f"{len(spec.classes)} classes"
-    opening = ["No alarm."] if reference is not None and not alarms else []
     return Document(
         title=f"{name}: {rows:,} rows, {coverage}; {classes}",
         alarms=alarm_advice(alarms),
-        verdict=[*opening, outcome.summary],
+        standing=NO_ALARM if reference is not None and not alarms else "",
+        verdict=[outcome.summary],
         numbers=_numbers(outcome.metrics, spec.binary, reference),
         notes=_reasons(outcome.undefined),
     )
@@ -159,7 +194,7 @@ def _numbers(
         pair = ("mean_predicted", "observed_rate") if is_binary else ("mean_confidence", "accuracy")
         predicted, observed = (cell_text(float(metrics[name])) for name in pair)
         lines += [
-            f"Predicted {predicted}, observed {observed}; intercept in the large "
+            f"Predicted {predicted}, observed {observed}; shift "
             f"{figure('intercept_in_the_large', '+.2f')}; slope {figure('slope', '.2f')}",
             (
                 f"ECE {figure('ece')}{then('ece')}; a calibrated model would show "

@@ -96,6 +96,8 @@ class Batch:
     withdrawn: bool = False
     inputs: InputEvidence | None = None
     is_spoiled: bool = False  # by a broken input, so that its labels count for nothing
+    input_effects: dict[str, float] = field(default_factory=dict)  # the largest, for the dashboard
+    slice_shifts: dict[str, float] = field(default_factory=dict)  # of the largest groups, likewise
 
     @property
     def sort_key(self) -> tuple[int, int]:

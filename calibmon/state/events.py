@@ -72,6 +72,22 @@ class RecentBatch:
 
 
 @dataclass(frozen=True)
+class Action:
+    """Says who did what to the monitor."""
+
+    time: int
+    by: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Cleared:
+    kind: str
+    opener: str  # the event that opened the incident
+    time: int
+
+
+@dataclass(frozen=True)
 class State:
     baselines: tuple[str, ...] = ()  # run ids: the reference, then each promotion in force
     alarms_by_baseline: dict[str, tuple[Alarm, ...]] = field(default_factory=dict)
@@ -83,6 +99,8 @@ class State:
     arrivals: tuple[int, ...] = ()  # when the last few deliveries brought new rows
     redrawn_charts: str | None = None  # the run that charts the history without withdrawn batches
     catalogue: Catalogue | None = field(default_factory=Catalogue)  # None until it is upgraded
+    log: tuple[Action, ...] = ()  # the latest
+    cleared: tuple[Cleared, ...] = ()  # each kind's latest incident that has ended
 
     @property
     def baseline_id(self) -> str:

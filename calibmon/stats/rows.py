@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.nn.functional import softplus
 
 from calibmon.serving.correction import as_logits, clipped_logs
+from calibmon.stats.arrays import Array
 from calibmon.stats.classes import UNKNOWN
 from calibmon.stats.predictions import Predictions, ScoreSpec, block_slices
 
@@ -113,6 +115,15 @@ def log_losses(rows: Rows, labels: torch.Tensor, score_spec: ScoreSpec) -> torch
         highest, log_total = _normalisers(rows)
         log_probability = log_probability - highest - log_total
     return -log_probability[:, 0].masked_fill_(labels == UNKNOWN, 0)
+
+
+def summed_log_loss(predictions: Predictions) -> Array:
+    """Return the weighted sum over the labelled rows, and their weight."""
+    sums = np.zeros(2)
+    for block in predictions.with_known_labels().stretches():
+        losses = log_losses(describe_rows(block), block.on_device(block.labels), block.score_spec)
+        sums += float(losses @ block.device_weights()), block.weight_array().sum()
+    return sums
 
 
 def _log_odds(probability: torch.Tensor, epsilon: float) -> torch.Tensor:

@@ -24,7 +24,11 @@ def slice_table(groups: Iterable[tuple[Group, Metrics]], options: Options) -> pd
         verdicts.append(metrics.diagnoser)
     table = pd.DataFrame(rows)
     if "calibration_p_value" not in table:
-        return table.sort_values("mean_confidence", kind="stable", ignore_index=True)
+        # Without labels, a group is the worse the more of its rows are surely strange.
+        strange = table.get("ood_share_low", table.get("ood_share", 0))
+        order = pd.DataFrame({"strange": strange, "doubt": -table["mean_confidence"]})
+        order = order.sort_values(["strange", "doubt"], ascending=False)
+        return table.loc[order.index].reset_index(drop=True)
     adjusted = holm(table["calibration_p_value"].to_numpy())
     found = [judge(p) if judge else None for judge, p in zip(verdicts, adjusted, strict=True)]
     table.insert(2, "verdict", [each.verdict if each else "no labels" for each in found])

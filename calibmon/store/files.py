@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -84,6 +84,16 @@ class MonitorFiles:
             self._read[file] = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
         return self._read[file]
 
+    def derived(self, file: FileRef, name: str, make: Callable[[], str]) -> str:
+        """Return a text that is made from a stored file, which is kept in the user's cache."""
+        path = self._cache_folder / "-".join([file.run_id, *file.path.split("/"), name])
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                (draft := Path(folder, name)).write_text(make(), encoding="utf-8")
+                draft.replace(path)
+        path.touch()
+        return path.read_text(encoding="utf-8")
+
     @contextmanager
     def drafting(self, folder: Path) -> Iterator[None]:
         """Read files from `folder`, which has a folder for each run, before they are uploaded."""
@@ -125,7 +135,7 @@ class MonitorFiles:
     def _private_folder(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="calibmon-")
 
-    @property
+    @cached_property
     def _cache_folder(self) -> Path:
         """Keep the index of a remote store between commands, or each would download all of it."""
         folder = platformdirs.user_cache_path("calibmon")

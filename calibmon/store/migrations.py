@@ -96,6 +96,8 @@ def _event_from_1(old: Fields) -> Fields:
             "arrivals": [batch["watched"] for batch in state["recent"]],
             "redrawn_charts": None,
             "catalogue": None,
+            "log": [],
+            "cleared": [],
         },
         "measured": [
             entry["position"]
@@ -169,6 +171,8 @@ def batch_from_1(entry: Fields, details: Fields) -> Fields:
         "withdrawn": False,
         "inputs": None,
         "is_spoiled": False,
+        "input_effects": {},
+        "slice_shifts": {},
     }
 
 

@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ PREFIX = "calibmon/"
 DESCRIPTION = "mlflow.note.content"
 _TABLES = "mlflow.loggedArtifacts"
 LONGEST_TAG = 8_000
+_LONGEST_EXPERIMENT_TAG = 5_000
 _LONGEST_PARAM = 6_000
 
 FileContents = dict[str, bytes | Path]  # by path among a run's artifacts
@@ -124,10 +126,11 @@ class Run:
         ]
         self.client.log_batch(self.id, metrics=logged, synchronous=True)
 
-    def log_series(self, by_step: Mapping[int, Mapping[str, float]], timestamp: int) -> None:
+    def log_series(self, by_step: Mapping[int, tuple[int, Mapping[str, float]]]) -> None:
+        """Log each step's metrics at its own timestamp."""
         points = [
             Metric(PREFIX + name, float(value), timestamp, step)
-            for step, metrics in by_step.items()
+            for step, (timestamp, metrics) in by_step.items()
             for name, value in metrics.items()
         ]
         if points:
@@ -204,8 +207,20 @@ class Run:
     def param(self, name: str) -> str:
         return self.params_and_tags()[0][PREFIX + name]
 
+    def tag(self, name: str) -> str | None:
+        return self.params_and_tags()[1].get(name)
+
     def user(self) -> str:
-        return self.params_and_tags()[1].get(MLFLOW_USER, "unknown")
+        return self.tag(MLFLOW_USER) or "unknown"
+
+    def describe_experiment(self, paragraph: str, beginning: str) -> None:
+        """Put a paragraph first in the description, in place of the one that has this beginning."""
+        earlier = self.client.get_experiment(self.experiment_id).tags.get(DESCRIPTION, "")
+        others = [own for own in earlier.split("\n\n") if own and not own.startswith(beginning)]
+        if (text := "\n\n".join([paragraph, *others])) != earlier and len(
+            text
+        ) <= _LONGEST_EXPERIMENT_TAG:
+            self.client.set_experiment_tag(self.experiment_id, DESCRIPTION, text)
 
     def dataset_profiles(self, digest: str) -> list[str]:
         inputs = self.client.get_run(self.id).inputs
@@ -252,4 +267,12 @@ def table_tag(paths: Iterable[str], earlier: Mapping[str, str]) -> dict[str, str
         for path in sorted(paths)
         if PurePosixPath(path).match("tables/*.json")
     ]
-    return {_TABLES: json.dumps(json.loads(earlier.get(_TABLES, "[]")) + tables)}
+    listed = json.loads(earlier.get(_TABLES, "[]")) + tables
+    # A tag that is cut is no JSON, and breaks the user's own `log_table`. The oldest of calibmon's
+    # tables make room; their files stay.
+    while len(text := json.dumps(listed)) > LONGEST_TAG / 2:
+        own = (each for each in listed if re.match(r"calibmon(-\d+)?/", each["path"]))
+        if (oldest := next(own, None)) is None:
+            break
+        listed.remove(oldest)
+    return {_TABLES: text} if len(text) <= LONGEST_TAG else {}

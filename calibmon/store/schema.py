@@ -400,6 +400,8 @@ class Batch(Stored):
     withdrawn: bool
     inputs: InputEvidence | None
     is_spoiled: bool
+    input_effects: dict[str, float]
+    slice_shifts: dict[str, float]
 
 
 class PageFile(Stored):
@@ -459,6 +461,18 @@ class RecentBatch(Stored):
     metrics: _Metrics
 
 
+class Action(Stored):
+    time: int
+    by: str
+    text: str
+
+
+class Cleared(Stored):
+    kind: str
+    opener: str
+    time: int
+
+
 class State(Stored):
     baselines: tuple[str, ...]
     alarms: dict[str, tuple[Alarm, ...]] = Field(alias="alarms_by_baseline")
@@ -470,6 +484,8 @@ class State(Stored):
     arrivals: tuple[int, ...]
     redrawn_charts: str | None
     catalogue: Catalogue | None
+    log: tuple[Action, ...]
+    cleared: tuple[Cleared, ...]
 
 
 class EventFile(Stored):
