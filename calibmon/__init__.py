@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from calibmon.errors import CalibmonError
 
 if TYPE_CHECKING:
+    from calibmon.accumulator import Accumulator
     from calibmon.api import Acceptance, TemperatureFit, accept_threshold, assess, fit_temperature
     from calibmon.monitor.api import Monitor, monitors
     from calibmon.reports.assessment import Report
-    from calibmon.accumulator import Accumulator
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from calibmon.errors import CalibmonError, Undefined
+from calibmon.reports.assessment import Report
 from calibmon.serving.padding import with_padding_filled
 from calibmon.settings import Settings, parse_settings
 from calibmon.stats.acceptance import Acceptance, find_acceptance
@@ -27,7 +28,6 @@ from calibmon.stats.measure import Summaries, measure
 from calibmon.stats.options import Options
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
 from calibmon.stats.ranges import in_ranges, names_codes, slice_edges
-from calibmon.reports.assessment import Report
 from calibmon.stats.temperature import find_temperature
 from calibmon.stats.validation import (
     as_score_matrix,
@@ -160,7 +160,13 @@ def accept_threshold(
 
 
 def predictions_of(
-    labels: Any, probabilities: Any, logits: Any, weights: Any, clusters: Any, settings: Settings, is_a_part: bool = False
+    labels: Any,
+    probabilities: Any,
+    logits: Any,
+    weights: Any,
+    clusters: Any,
+    settings: Settings,
+    is_a_part: bool = False,
 ) -> Predictions:
     """Check and read the arguments. The labels of a part cannot tell which classes there are."""
     if (probabilities is None) == (logits is None):

@@ -209,6 +209,7 @@ class Recalibration(Result):
     before: dict[str, float]
     after: dict[str, float]
     reason: str
+    accept_threshold: float | None = None  # with `max_error`
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from scipy.stats import binomtest
 
 import calibmon
-from support import evaluate, multiclass, scored
+from support import FEATURES, cli, evaluate, loans, multiclass, scored
 
 
 def draw(random, rows, flipped=0.0):
@@ -97,3 +97,33 @@ def test_a_monitor_alarms_when_the_promise_breaks(saved):
     (alarm,) = (own for own in result.alarms if own.kind == "performance")
     assert f"{result.metrics['accepted_error']:.1%} of the rows accepted without" in alarm.message
     assert alarm.next == "calibmon recalibrate --method auto --max-error 0.1"
+
+
+def test_a_version_marks_the_accepted_rows_and_a_broken_promise_is_renewed(logged):
+    def served(rows):
+        version = mlflow.pyfunc.load_model("models:/loans@champion")
+        answer = version.predict(rows[FEATURES], params={"output": "full"})
+        return answer[answer["accept"]]
+
+    def error_in(rows):
+        accepted = served(rows)
+        return np.mean(accepted["label"] != rows["outcome"][accepted.index])
+
+    monitor = calibmon.Monitor.create(
+        model="models:/loans/1", reference=loans(6000, 1, 2), target="outcome", plots="none"
+    )
+    # The model is calibrated, so only the threshold makes this version.
+    made = monitor.recalibrate(max_error=0.1)
+    assert (made.registered, made.method) == (True, "none")
+    monitor.promote()
+    assert not monitor.recalibrate().registered
+    (result,) = monitor.watch(rows := loans(4000, 2, 2))
+    assert not result.alarms and result.metrics["accept_threshold"] == made.accept_threshold
+    assert result.metrics["accepted_share"] == len(served(rows)) / 4000
+    assert result.metrics["accepted_error"] == approx(error_in(rows)) and error_in(rows) < 0.1
+
+    (result,) = monitor.watch(loans(4000, seed=3, sharpness=1.3))
+    (alarm,) = (own for own in result.alarms if own.kind == "performance")
+    assert cli(f"{alarm.next.removeprefix('calibmon ')} --monitor loans").status == 0
+    assert "performance" in monitor.promote().mended
+    assert error_in(loans(20_000, seed=4, sharpness=1.3)) < 0.1

@@ -121,3 +121,11 @@ def test_history_is_small_and_its_windows_are_exact_sums(count):
     for index, ((batches, total),) in enumerate(history.windows()):
         first = int(history.start_of(index))
         assert (batches, total) == (count - first + 1, sum(range(first, count + 1)))
+
+
+def test_only_a_change_of_its_own_singles_a_group_out():
+    alone, together = Stream(World(groups=5), seed=3), Stream(World(groups=5), seed=3)
+    (alarm, *_) = alone.run(World(groups=5, first_group_shift=0.6), 10_000, 2).alarms
+    assert "only in group = 0" in alarm.finding and alarm.remedy.action == "single_out"
+    for alarm in together.run(World(groups=5, intercept=0.6), 10_000, 2).alarms:
+        assert "only in" not in alarm.finding

@@ -8,7 +8,7 @@ from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.history import History
 from calibmon.alarms.inputs import InputHistory
 from calibmon.alarms.judging import Finding, Judge
-from calibmon.alarms.remedies import Remedy
+from calibmon.alarms.remedies import IN_ONE_GROUP, Remedy
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
 
@@ -131,18 +131,20 @@ def _described(judge: Judge, found: Finding, since: str) -> tuple[str, Remedy]:
     if worst := _worst_slice(judge, found):
         column, value = judge.detectors[worst][0]
         finding += f"; {'only' if worst == found.detector else 'worst'} in {column} = {value}"
-    return f"{finding}; probably since {since}.", told[0][1]
+    remedy = told[0][1]
+    if found.detector in judge.slices and remedy.action == "recalibrate":
+        remedy = IN_ONE_GROUP
+    return f"{finding}; probably since {since}.", remedy
 
 
 def _worst_slice(judge: Judge, found: Finding) -> int | None:
     """Find the group with the largest effect that its rows vouch for."""
     if found.detector in judge.slices:
         return found.detector
-    name = judge.detectors[found.detector][1].signal_specs[0].name
     assured = {
         at: judge.tests(at).effect[found.window] - 2 * judge.tests(at).error[found.window]
         for at in judge.slices
-        if judge.detectors[at][1].signal_specs[0].name == name
+        if judge.measures(at) == judge.measures(found.detector)
     }
     worst = max(assured, key=assured.__getitem__, default=None)
     return worst if worst is not None and assured[worst] > 0 else None

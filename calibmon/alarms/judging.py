@@ -86,7 +86,16 @@ class Judge:
             return ranks < 0
         found = self.tests(index)
         is_clear = found.p_value < self._level(index) / (ranks * (ranks + 1))
-        return is_clear & (found.effect >= self.material(index))
+        is_clear &= found.effect >= self.material(index)
+        if index in self.slices and is_clear.any():
+            # What a group shares with all rows is judged there, where most is known of it.
+            for whole in (at for at in self.whole if self.measures(at) == self.measures(index)):
+                is_clear &= found.effect >= _SLICE_MARGIN * self.tests(whole).effect
+        return is_clear
+
+    def measures(self, index: int) -> str:
+        """Name what a detector measures, which its twins in other groups do too."""
+        return self.detectors[index][1].signal_specs[0].name
 
     def stands_out(self, index: int) -> bool:
         """Tell whether the last batch's rows, taken as independent, differ materially."""

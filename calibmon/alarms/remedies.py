@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Action = Literal[
-    "mend", "trace", "inspect", "recalibrate", "wait", "retrain", "weigh_retraining", "rethreshold"
+    "mend",
+    "trace",
+    "inspect",
+    "recalibrate",
+    "wait",
+    "retrain",
+    "weigh_retraining",
+    "rethreshold",
+    "single_out",
 ]
 
 
@@ -44,6 +52,11 @@ AFTER_STRANGE_ROWS = Remedy(
     "trace",
     "find where the strange rows in the batch's report come from; if they are a mistake, mend the "
     f"feed and withdraw their batches, and if they are the new normal, {_NEW_REFERENCE}",
+)
+IN_ONE_GROUP = Remedy(
+    "single_out",
+    "find what changed for that group, as with calibmon explain --batch FILE; if it is to last, "
+    "retrain the model, since a correction would move every other group too",
 )
 MOST_NAMED_COLUMNS = 3
 

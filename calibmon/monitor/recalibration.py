@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 import pyarrow as pa
 
@@ -36,10 +37,26 @@ def recalibrate(monitor: OpenMonitor, source: Source | None) -> Recalibration:
     settings = monitor.settings(head.state.baseline_id)
     if source is None:
         rows = _stored_rows(monitor, head, settings)
+        rows = replace(rows, rows_since_breach=_rows_since_breach(monitor, head))
     else:
         rows = _given_rows(monitor, head.state.baseline_id, source, settings)
     rows = replace(rows.since(settings.since), broken=broken_input(head.state.alarms))
     return recalibrate_in(monitor.ledger.begin("recalibration", "recalibration"), rows, settings)
+
+
+def _rows_since_breach(monitor: OpenMonitor, head: Event) -> int | None:
+    """Count the rows of the labelled batches since the promise of `max_error` broke, if it has."""
+    alarms = head.state.alarms_by_baseline.get(head.state.baseline_id, ())
+    breach = next(
+        (a for a in alarms if a.kind == "performance" and a.remedy.action == "recalibrate"), None
+    )
+    if breach is None:
+        return None
+    batches = monitor.timeline(head.state).scored_by(head.state.baseline_id)
+    since = (
+        own.outcome.metrics for own in dropwhile(lambda own: own.name != breach.since, batches)
+    )
+    return int(sum(own["rows"] for own in since if own["labelled_rows"])) or None
 
 
 def _given_rows(

@@ -79,10 +79,15 @@ class Service:
             # Otherwise the good news would page somebody, in place of resolving the incident.
             self.plugin.action, self.plugin.dedup = "map", notice.incident
         title, *lines = (printable(own).translate(_INERT) for own in (title, *lines))
-        with _silenced():
-            is_sent = apprise.Apprise(self.plugin).notify(
-                "\n".join([*lines, notice.link]), title, kind, apprise.NotifyFormat.TEXT
+        body, form = "\n".join([*lines, notice.link]), apprise.NotifyFormat.TEXT
+        if self.plugin.notify_format == apprise.NotifyFormat.MARKDOWN:
+            # Teams takes nothing else, and a link that was converted to it would be escaped.
+            body, form = (
+                "\n\n".join([*lines, f"[Dashboard]({notice.link})"]),
+                self.plugin.notify_format,
             )
+        with _silenced():
+            is_sent = apprise.Apprise(self.plugin).notify(body, title, kind, form)
         return bool(is_sent) or _failed(f"to {self.plugin.service_name} failed")
 
 

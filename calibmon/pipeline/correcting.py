@@ -1,6 +1,7 @@
 """Labelled rows -> a correction and, if it proves itself, a registered version."""
 
 import json
+import posixpath
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,14 +17,16 @@ from calibmon.inputs.sources import Source
 from calibmon.pipeline.baselines import build_baseline
 from calibmon.pipeline.learning import Learnt, learn_forward, learn_on_split
 from calibmon.pipeline.measuring import terms_now
+from calibmon.pipeline.promising import Promising, promise_for
 from calibmon.pipeline.provenance import provenance_of, with_measurement
 from calibmon.pipeline.publishing import Publication, links_for, publish, with_report_link
 from calibmon.pipeline.scoring import ScoredRows, score, scorer_for
 from calibmon.pipeline.trusting import LabelledPart
 from calibmon.recalibration.history import Course
-from calibmon.reports.artifacts import evaluation_files
+from calibmon.reports.artifacts import PAGE, evaluation_files
 from calibmon.reports.document import Document, as_markdown
-from calibmon.reports.recalibration_wording import describe_evaluation
+from calibmon.reports.recalibration_wording import describe_evaluation, parameters_in_words
+from calibmon.reports.wording import acceptance_sentence
 from calibmon.results import Recalibration
 from calibmon.scoring.output_spec import OutputSpec
 from calibmon.scoring.records import (
@@ -34,7 +37,9 @@ from calibmon.scoring.sample import Sample
 from calibmon.scoring.scorer import Scorer
 from calibmon.scoring.served import usage_to_serve
 from calibmon.scratch import scratch
+from calibmon.serving.correction import Correction
 from calibmon.serving.novelty import Profile
+from calibmon.serving.promise import Promise
 from calibmon.settings import Settings
 from calibmon.stats.arrays import device_for_sums
 from calibmon.store import models, registry
@@ -63,6 +68,7 @@ class CalibrationSet:
     broken: Alarm | None = None  # an open `input` alarm, under which no correction is fitted
     course: Course | None = None  # of a monitor's own rows, which are judged forward in time
     note: str | None = None  # on rows that were left out
+    rows_since_breach: int | None = None  # how many of the newest have broken the promise
 
     @classmethod
     def of(
@@ -149,9 +155,18 @@ def correct(
         return result, Publication(as_markdown(refused), params=rows.provenance, links=links)
     evaluation, version, headline = learnt.evaluation, None, "Nothing was registered"
     reason = " ".join(filter(None, [evaluation.reason, rows.note]))
+    # A new threshold is worth a version even where the scores are best left as they are.
+    correction = evaluation.correction if evaluation.proved else rows.output_spec.correction
+    promising = _promising(rows, learnt, correction, settings)
+    acceptance = promising.acceptance if promising else None
+    if acceptance is not None:
+        reason = f"{reason} {acceptance_sentence(acceptance)}"
     try:
-        if evaluation.proved:
-            name, version, has_alias = _register(rows, learnt, settings, run, under)
+        if evaluation.proved or (promising and promising.is_needed):
+            promise = acceptance.promise if acceptance else None
+            name, version, has_alias = _register(
+                rows, learnt, correction, promise, settings, run, under
+            )
             headline = f"Registered {name} version {version}"
             if has_alias:
                 headline += f" as @{registry.ALIAS}"
@@ -165,26 +180,33 @@ def correct(
     facts = rows.provenance | {"split": evaluation.split.description, "method": evaluation.method}
     facts = with_measurement(facts, evaluation.before)
     document = describe_evaluation(evaluation, headline, reason, facts)
-    temperature = evaluation.correction.temperature
-    parameters = json.dumps(asdict(evaluation.correction), indent=2).encode()
+    correction = correction if version else evaluation.correction
+    temperature = correction.temperature
+    parameters = json.dumps(asdict(correction), indent=2).encode()
     sides = {"before": evaluation.before.metrics, "after": evaluation.after.metrics}
     metrics = {f"{side}/{key}": value for side, own in sides.items() for key, value in own.items()}
+    if acceptance is not None and acceptance.promise is not None:
+        metrics["fitted_accept_threshold"] = acceptance.threshold
     result = Recalibration(
         registered=version is not None,
         name=name,
         version=version,
-        method=evaluation.method,
+        method=evaluation.method if correction is evaluation.correction else correction.method,
         temperature=temperature,
         before=sides["before"],
         after=sides["after"],
         reason=reason,
+        accept_threshold=metrics.get("fitted_accept_threshold"),
         describe=lambda: document,
     )
     return result, Publication(
         as_markdown(document),
         metrics | {"fitted_temperature": temperature},
         facts,
-        files={**evaluation_files(evaluation, document, settings.plots), _PARAMETERS: parameters},
+        files={
+            **evaluation_files(evaluation, document, settings.plots, acceptance),
+            _PARAMETERS: parameters,
+        },
         links=links,
     )
 
@@ -201,15 +223,29 @@ def _learn(rows: CalibrationSet, settings: Settings) -> Learnt:
     return learn_forward(rows.parts, rows.course, rows.output_spec, device, settings)
 
 
+def _promising(
+    rows: CalibrationSet, learnt: Learnt, correction: Correction, settings: Settings
+) -> Promising | None:
+    """A version keeps the `max_error` of the one that it replaces, unless it is given another."""
+    spec, table = rows.output_spec, learnt.baseline_rows
+    earlier = spec.score_spec.promise
+    if (max_error := settings.max_error or (earlier.max_error if earlier else None)) is None:
+        return None
+    newest = table.slice(max(len(table) - (rows.rows_since_breach or len(table)), 0))
+    return promise_for(newest, spec, correction, max_error, rows.scorer.promise)
+
+
 def _register(
     rows: CalibrationSet,
     learnt: Learnt,
+    correction: Correction,
+    promise: Promise | None,
     settings: Settings,
     run: Run,
     under: str,
 ) -> tuple[str, str, bool]:
     evaluation = learnt.evaluation
-    model, flavour, correction = rows.model, rows.scorer.flavour, evaluation.correction
+    model, flavour = rows.model, rows.scorer.flavour
     if model is None or flavour is None:
         raise Refused(
             "The scores were saved with the rows, so there is no model to register: apply the "
@@ -227,6 +263,9 @@ def _register(
         "calibmon.source": str(model.ref),
         **learnt.memory.tags,
     }
+    if promise is not None:
+        tags["calibmon.accept_threshold"] = repr(promise.threshold)
+        tags["calibmon.max_error"] = repr(promise.max_error)
     with scratch() as folder:
         # A version must never exist without the rows that a promotion needs.
         write_tables(path := folder / "held_out.parquet", [learnt.baseline_rows])
@@ -235,9 +274,16 @@ def _register(
         def save(identity: dict[str, Any]) -> Path:
             profile = rows.profile if settings.abstain else None
             usage = usage_to_serve(flavour, rows.sample, rows.output_spec)
-            saved = save_corrected(folder, model, correction, flavour, usage, profile, identity)
+            saved = save_corrected(
+                folder, model, correction, flavour, usage, profile, identity, promise
+            )
             rehearse(saved, correction, rows.scorer, rows.sample)
             return saved
 
-        summary = Document(f"{model.ref}, recalibrated by calibmon", verdict=[evaluation.reason])
+        summary = Document(
+            f"{model.ref}, recalibrated by {run.user()} with calibmon",
+            verdict=[evaluation.reason],
+            numbers=[parameters_in_words(correction)],
+            links={"How it was judged": run.link(posixpath.join("/artifacts", under, PAGE))},
+        )
         return name, *registry.register(run, name, save, tags, as_markdown(summary))

@@ -17,7 +17,7 @@ MOST_COLUMNS = 120  # Longer histories are pooled, so that neither size nor clut
 _HEIGHT, _TOP, _BOTTOM, _RIGHT = 140, 6, 20, 8
 _LEFT, _LEFT_OF_NAMES, _ROW = 44, 150, 15
 _DATES, _SHADES = 4, 5
-_LEAST_FOR_A_BAND = 10
+_LEAST_FOR_A_BAND, _LEAST_CALM = 10, 5
 
 
 @dataclass(frozen=True)
@@ -72,26 +72,30 @@ class TimeAxis:
             groups = shown.groupby(self._column[shown.index])
             shown = groups.mean().assign(low=groups["value"].min(), high=groups["value"].max())
             names = names.groupby(self._column[names.index]).first() + " on"
-        low, high = _extent(shown, table["level"], reach, is_share="%" in spec)
+        in_alarm = self._batches["alarms"].map(lambda own: not set(kinds).isdisjoint(own))
+        # A batch's ECE, for one, is ordinarily above that of the reference's many rows.
+        calm = table["value"].mask(in_alarm).groupby(self._batches["baseline"])
+        usual = calm.transform("median").where(
+            calm.transform("count") >= _LEAST_CALM, table["level"]
+        )
+        low, high = _extent(shown, [table["level"], usual - reach, usual + reach], spec)
         ticks, bottom = _round_values(low, high), _HEIGHT - _BOTTOM
 
         def y(values: Iterable[float]) -> Array:
             share = np.clip((np.asarray(values, float) - low) / (high - low), 0, 1)
             return (bottom - share * (bottom - _TOP)).round(1)
 
-        x, wanted = self._x(shown["x"].to_numpy(), _LEFT), set(kinds)
-        levels = [
-            (a, b, own)
-            for a, b, own in self._runs(table["level"].fillna(np.inf), _LEFT)
-            if own < np.inf
-        ]
-        in_alarm = self._batches["alarms"].map(lambda own: not wanted.isdisjoint(own))
+        x = self._x(shown["x"].to_numpy(), _LEFT)
+        levels, bands = (
+            [run for run in self._runs(own.fillna(np.inf), _LEFT) if run[2] < np.inf]
+            for own in (table["level"], usual)
+        )
         paths = {
             "incident": "".join(
                 _box(a, b, _TOP, bottom) for a, b, on in self._runs(in_alarm, _LEFT) if on
             ),
             "band": "".join(
-                _box(a, b, *y([own - reach, own + reach])) for a, b, own in levels if reach
+                _box(a, b, *y([own - reach, own + reach])) for a, b, own in bands if reach
             ),
             "grid": "".join(f"M{_LEFT} {own}H{WIDTH - _RIGHT}" for own in y(ticks)),
             "level": "".join(f"M{a} {y([own])[0]}H{b}" for a, b, own in levels),
@@ -202,20 +206,14 @@ def _ordinary_reach(values: Array) -> float:
     return float(2 * np.median(np.abs(np.diff(values))) / (0.6745 * math.sqrt(2)))
 
 
-def _extent(
-    shown: pd.DataFrame, levels: pd.Series, reach: float, is_share: bool
-) -> tuple[float, float]:
+def _extent(shown: pd.DataFrame, levels: list[pd.Series], spec: str) -> tuple[float, float]:
     """Hold every value and level, and all but the widest intervals."""
     ends = [shown["low"].quantile(0.1), shown["high"].quantile(0.9)]
-    held = np.concatenate([shown["value"], shown["other"], levels - reach, levels + reach, ends])
+    held = np.concatenate([shown["value"], shown["other"], *levels, ends])
     low, high = float(np.nanmin(held)), float(np.nanmax(held))
     margin = max(0.06 * (high - low), 0.005)
-    low = (
-        max(low - margin, 0)
-        if shown["value"].min() >= 0 and (is_share or low >= 0)
-        else low - margin
-    )
-    return low, min(high + margin, 1) if is_share else high + margin
+    lowest = 0 if "+" not in spec and shown["value"].min() >= 0 else -math.inf
+    return max(low - margin, lowest), min(high + margin, 1 if "%" in spec else math.inf)
 
 
 def _round_values(low: float, high: float) -> Array:

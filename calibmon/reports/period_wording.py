@@ -67,7 +67,7 @@ def method_of(
         "regression of the outcomes on them. Perfect calibration has 0 and 1.",
         "An alarm means a lasting change for the worse from the reference, beyond how much batches "
         "ordinarily vary. The grey band is two standard deviations of that, estimated from the "
-        "median step between batches.",
+        "median step between batches, about the median of those without an alarm.",
     ]
     if pooled is not None:
         lines.append(

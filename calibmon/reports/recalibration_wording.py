@@ -50,7 +50,7 @@ def describe_evaluation(
         title=headline,
         verdict=[reason],
         numbers=[
-            f"{_parameters(evaluation.correction)}; {changed}",
+            f"{parameters_in_words(evaluation.correction)}; {changed}",
             f"{provenance['data']}: {evaluation.split.description}",
         ],
         tables={"On the held-out rows": comparison} | tables,
@@ -58,7 +58,7 @@ def describe_evaluation(
     )
 
 
-def _parameters(correction: Correction) -> str:
+def parameters_in_words(correction: Correction) -> str:
     parts = [f"Temperature {correction.temperature:.4g}"]
     if correction.biases and correction.positive is not None:
         parts.append(f"intercept {correction.biases[correction.positive]:+.4g}")

@@ -19,6 +19,7 @@ from calibmon.serving.mlflow_internals import implementation_of
 from calibmon.serving.model import BASE_FOLDER
 from calibmon.state.baseline import ModelRef
 from calibmon.store.failures import explain_failure, is_missing
+from calibmon.store.tracking import quietly
 
 MARK = "calibmon"  # the key in the metadata of the models that calibmon saves
 
@@ -78,7 +79,8 @@ def pin(client: MlflowClient, uri: str) -> ModelRef:
 def load(client: MlflowClient, ref: ModelRef) -> LoadedModel:
     download = tempfile.TemporaryDirectory(prefix="calibmon-model-")
     try:
-        folder = Path(mlflow.artifacts.download_artifacts(ref.uri, dst_path=download.name))
+        with quietly():
+            folder = Path(mlflow.artifacts.download_artifacts(ref.uri, dst_path=download.name))
         metadata = Model.load(str(folder))
         wrapper = (
             folder / metadata.flavors["python_function"]["data"] if _is_ours(metadata) else None

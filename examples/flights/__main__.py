@@ -1,13 +1,9 @@
 """Run with `make demo-flights`, or `python -m examples.flights [--until DATE]`."""
 
 import argparse
-import json
 import logging
-import subprocess
-import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import mlflow
 import numpy as np
@@ -22,17 +18,7 @@ import calibmon
 from examples.flights.data import CATEGORIES, FEATURES, flights
 
 WEEK = pd.Timedelta(days=7)
-# One day's storm is no reason to change a model, so the team waits for this many labelled weeks.
-WEEKS_BEFORE_RECALIBRATING = 6
-
-
-def command(line: str) -> list[dict[str, Any]]:
-    done = subprocess.run(
-        [sys.executable, "-m", "calibmon", *line.split(), "--json"], capture_output=True, text=True
-    )
-    if done.returncode not in (0, 3, 4):  # fine, alarm, refused
-        raise SystemExit(done.stderr)
-    return [json.loads(each) for each in done.stdout.splitlines()]
+WEEKS_BETWEEN_TRIES = 4  # to recalibrate, where no alarm asks for it
 
 
 def log_model(training: pd.DataFrame) -> str:
@@ -56,55 +42,37 @@ def log_model(training: pd.DataFrame) -> str:
     return logged.registered_model_version
 
 
-def replay(rows: pd.DataFrame, until: str) -> pd.Timestamp | None:
-    """Returns the day of the promotion. Each week brings its flights, and last week's labels."""
-    promoted, alarmed = None, set()
+def replay(monitor: calibmon.Monitor, rows: pd.DataFrame, until: str) -> None:
+    """Each week brings its flights and last week's labels, and the team does what alarms advise."""
+    alarmed = set()
     for weeks, monday in enumerate(pd.date_range("2013-04-01", until, freq="7D")):
         week, last_week = (
             rows[rows["date"].between(start, start + WEEK, "left")]
             for start in (monday, monday - WEEK)
         )
-        week.drop(columns="status").to_csv("week.csv", index=False)
-        days = command("watch --batch week.csv --every day --evidently never")
+        days = monitor.watch(week.drop(columns="status"), plots="none")
         if weeks:
-            last_week[["flight_id", "status"]].to_csv("labels.csv", index=False)
-            command("labels labels.csv")
-        alarms = {alarm["kind"]: alarm["message"] for alarm in command("status")[0]["alarms"]}
-        print(
-            f"Week of {monday:%d %b}: {len(days)} batches; alarms: {', '.join(alarms) or 'none'}",
-            flush=True,
-        )
+            monitor.labels(last_week[["flight_id", "status"]], plots="none")
+        alarms = {alarm.kind: alarm for alarm in monitor.status().alarms}
+        print(f"Week of {monday:%d %b}: {len(days)} batches; alarms: {', '.join(alarms) or 'none'}")
         for kind in alarms.keys() - alarmed:
-            print(f"  {alarms[kind]}")
+            print(f"  {alarms[kind].message}")
         alarmed = set(alarms)
-        if promoted is None and "calibration" in alarms and weeks >= WEEKS_BEFORE_RECALIBRATING:
-            (outcome,) = command("recalibrate --method auto")
-            print(f"  {outcome['reason']}")
-            if outcome["registered"]:
-                print(f"  Promoted version {command('promote')[0]['version']}.")
-                promoted = monday + WEEK
-    return promoted
+        is_advised = any(alarm.next.startswith("calibmon recalibrate") for alarm in alarms.values())
+        if is_advised or (weeks and weeks % WEEKS_BETWEEN_TRIES == 0):
+            outcome = monitor.recalibrate(method="auto")
+            print(f"  {outcome.reason}")
+            if outcome.registered:
+                print(f"  Promoted version {monitor.promote().version}.")
 
 
-def compare(rows: pd.DataFrame, version: str) -> pd.DataFrame:
-    original = mlflow.sklearn.load_model(f"models:/delays/{version}")
-    champion = mlflow.pyfunc.load_model("models:/delays@champion")
-    months = {}
-    for month, own in rows.groupby(rows["date"].dt.strftime("%Y-%m")):
-        risks = {
-            "without": original.predict_proba(own[FEATURES])[:, 0],
-            "with": champion.predict(own[FEATURES], params={"output": "probabilities"})["late"],
-        }
-        found = {
-            name: calibmon.assess(own["status"], probabilities=p, positive="late").metrics
-            for name, p in risks.items()
-        }
-        months[month] = {
-            (metric, name): found[name][metric]
-            for metric in ("slope", "ece", "log_loss")
-            for name in risks
-        }
-    return pd.DataFrame(months).T
+def losses_by_month(history: pd.DataFrame) -> pd.DataFrame:
+    """Set the loss of what was served beside that of the uncorrected model, on the same days."""
+    served = history.dropna(subset="log_loss")
+    plain = served.get("uncorrected_log_loss", served["log_loss"]).fillna(served["log_loss"])
+    losses = pd.DataFrame({"served": served["log_loss"], "uncorrected": plain})
+    months, rows = served["time"].dt.strftime("%Y-%m"), served["labelled_rows"]
+    return losses.mul(rows, axis=0).groupby(months).sum().div(rows.groupby(months).sum(), axis=0)
 
 
 def main() -> None:
@@ -119,15 +87,24 @@ def main() -> None:
     # Flights of one day share its weather, so whole days are held out.
     is_reference = winter["date"].dt.dayofyear % 3 == 0
     version = log_model(winter[~is_reference])
-    winter[is_reference].to_csv("reference.csv", index=False)
-    command(
-        f"init --model models:/delays/{version} --name delays-{version} --reference reference.csv "
-        "--target status --positive late --id flight_id --time date --slice origin"
+    monitor = calibmon.Monitor.create(
+        name=f"delays-{version}",
+        model=f"models:/delays/{version}",
+        reference=winter[is_reference],
+        target="status",
+        positive="late",
+        id="flight_id",
+        time="date",
+        slice="origin",
+        every="day",
+        evidently="never",
+        alias=f"champion-{version}",
     )
-    if (promoted := replay(rows, until)) is not None:
-        print(f"\nFrom {promoted:%d %B} on, without and with the correction:")
-        print(compare(rows[rows["date"] >= promoted], version).round(3).to_string())
+    replay(monitor, rows, until)
+    print(f"\nLog loss:\n{losses_by_month(monitor.history()).round(4).to_string()}\n")
+    print(monitor.report("flights.html"))
     print(f"\nSee the monitor with: cd {Path.cwd().name} && mlflow ui")
+    print(monitor.status().links["Dashboard"])
 
 
 if __name__ == "__main__":
