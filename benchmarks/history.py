@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlflow
 import numpy as np
@@ -18,6 +19,7 @@ from scipy.special import expit
 import calibmon
 from benchmarks.tables import print_header, print_row, seconds
 from calibmon.cli.main import cli
+from calibmon.monitor.dashboard import Dashboard
 
 ROWS, SHORT, HELD_BACK = 1_000, 30, 5
 
@@ -30,6 +32,7 @@ def batch(number: int, rows: int = ROWS) -> pd.DataFrame:
         {
             "id": [f"{key:016x}" for key in random.integers(2**63, size=rows)],
             "p": expit(log_odds),
+            "x": log_odds.round(2),
             "y": (random.random(rows) < expit(log_odds)).astype(int),
         }
     )
@@ -57,11 +60,13 @@ def command(*arguments: str) -> None:
 
 def add(monitor: calibmon.Monitor, numbers: range) -> None:
     """The earliest batches come without labels, and all others with them."""
+    paths = []
     for number in numbers:
         rows = batch(number)
-        path = f"inbox/{number:05d}.csv"
+        paths.append(path := f"inbox/{number:05d}.csv")
         (rows.drop(columns="y") if number <= 2 * HELD_BACK else rows).to_csv(path, index=False)
-        monitor.watch(path, plots="none")
+    for result in monitor.watch_each(paths, plots="none"):
+        assert result.new
 
 
 def figures(first_early: int, spare: int) -> dict[str, tuple[float, int]]:
@@ -89,6 +94,23 @@ def figures(first_early: int, spare: int) -> dict[str, tuple[float, int]]:
     }
 
 
+def dashboard_share(first: int) -> float:
+    """Return what the dashboard adds to a folder of new batches, as a share of the rest."""
+    spent, draw = [], Dashboard._draw
+    Path(folder := f"new-{first}").mkdir()
+    for number in range(first, first + SHORT):
+        batch(number).to_csv(f"{folder}/{number}.csv", index=False)
+
+    def timed_draw(*arguments: Any) -> None:
+        start = time.perf_counter()
+        draw(*arguments)
+        spent.append(time.perf_counter() - start)
+
+    with mock.patch.object(Dashboard, "_draw", timed_draw):
+        whole, _ = timed(lambda: calibmon.Monitor("long").watch(folder, plots="none"))
+    return sum(spent) / (whole - sum(spent))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=2_000)
@@ -98,12 +120,13 @@ def main() -> None:
         mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
         Path("inbox").mkdir()
         monitor = calibmon.Monitor.create(
-            name="long", scores="p", target="y", id="id", reference=batch(0, 5_000)
+            name="long", scores="p", target="y", id="id", features="x", reference=batch(0, 5_000)
         )
         add(monitor, range(1, SHORT + 1))
-        short = figures(1, 10**6)
+        short, shares = figures(1, 10**6), [dashboard_share(3 * 10**6)]
         add(monitor, range(SHORT + 1, given.batches + 1))
         long = figures(1 + HELD_BACK, 2 * 10**6)
+        shares.append(dashboard_share(4 * 10**6))
     print_header("work", f"at {SHORT} batches", f"at {given.batches:,}", "ratio")
     for work in short:
         cells = [
@@ -111,6 +134,7 @@ def main() -> None:
             for took, size in (short[work], long[work])
         ]
         print_row(work, *cells, f"{long[work][0] / short[work][0]:.2f}x")
+    print_row("the dashboard adds to a folder of 30", *(f"{share:.1%}" for share in shares), "")
 
 
 if __name__ == "__main__":

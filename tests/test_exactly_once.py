@@ -144,6 +144,21 @@ def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
     assert 7 < writes < 99
 
 
+def test_a_killed_acknowledgement_is_whole_or_absent(client, files, kill):
+    cli(f"{SAVED} --name known")
+    assert cli("watch --batch inbox/day2.csv").status == 3
+    notes = []
+    for writes in range(1, 100):
+        was_killed = kill(writes, f"acknowledge --note {writes}")
+        given = {(own["acknowledgement"] or {}).get("note") for own in cli("status").one["alarms"]}
+        notes += [str(writes)] * (given == {str(writes)})
+        assert given == {notes[-1] if notes else None}
+        if not was_killed:
+            break
+    runs = runs_of(client, "known", "acknowledgement")
+    assert [run.data.params["calibmon/note"] for run in runs] == notes and 3 < len(notes) < writes
+
+
 def test_a_kill_after_any_write_of_promote_or_rollback_is_made_good(client, monitor, kill):
     # With an earlier promotion in place, a retry could undo one too many.
     cli("recalibrate")

@@ -82,23 +82,26 @@ def test_each_service_hears_once_that_an_incident_opens_and_that_it_clears(
     address, mails = mailbox
     webhook = " ".join([*URLS.values(), address, "https://example.org/own"])
     monitor, name = saved(webhook=webhook), "<!channel> @everyone [a](b) <b>"
-    for seed, shift in enumerate([0, 1, 1, 0, 0, 0], start=2):
-        monitor.watch(scored(3000, seed, intercept=shift), f"{name}{seed}")
+    results = [
+        monitor.watch(scored(3000, seed, intercept=shift), f"{name}{seed}")[0]
+        for seed, shift in enumerate([0, 1, 1, 0, 0, 0], start=2)
+    ]
     assert not monitor.status().alarms
     by_host = {host: [body for own, body in posts if own == host] for host, _ in posts}
-    # The shift lowers the accuracy too, but that alarm shares its step, and so its incident.
-    assert monitor.history()["status"].tolist()[1] == "alarm"
+    # The alarm of accuracy shares the step of that of calibration, and so its incident.
+    assert [alarm.kind for alarm in results[1].alarms] == ["calibration", "performance"]
     assert [own["kind"] for own in by_host.pop("example.org")] == ["calibration"]
     assert by_host.keys() == URLS.keys()
+    trigger, resolve = by_host.pop("events.pagerduty.com")
+    assert (trigger["event_action"], resolve["event_action"]) == ("trigger", "resolve")
+    assert trigger["dedup_key"] == resolve["dedup_key"]
+    assert "dashboard.html" in trigger["payload"]["summary"]
     texts = [[json.dumps(body) for body in bodies] for bodies in by_host.values()]
     texts.append([f"{mail['Subject']} {mail.get_body().get_content()}" for mail in mails])
     for opened, cleared in texts:
         assert "under-predicts" in opened and "dashboard.html" in opened
         assert "has cleared" in cleared and "dashboard.html" in cleared
         assert not any(mark in opened for mark in ("<!channel>", "@everyone", "[a]", "<b>"))
-    trigger, resolve = by_host["events.pagerduty.com"]
-    assert (trigger["event_action"], resolve["event_action"]) == ("trigger", "resolve")
-    assert trigger["dedup_key"] == resolve["dedup_key"]
     assert SECRET not in caplog.text
     assert not any(SECRET.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 

@@ -62,7 +62,7 @@ def catch_up(target: Monitor | OneLook, paths: list[str], console: Console) -> i
         return BAD_INPUT if failed else exit_status(*new)
     # An old batch's alarms may have cleared long ago, so only the monitor's present ones count.
     standing = target.status()
-    if is_many or standing.alarms:
+    if new or standing.alarms:
         console.show(standing.in_brief())
     return BAD_INPUT if failed else exit_status(standing, *new)
 

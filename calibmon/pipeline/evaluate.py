@@ -15,6 +15,7 @@ from calibmon.pipeline.baselines import baseline_for_one_call, build_baseline
 from calibmon.pipeline.correcting import CalibrationSet, correct
 from calibmon.pipeline.measuring import measure_alone
 from calibmon.pipeline.publishing import (
+    FIRST_FOLDER,
     Publication,
     batch_publication,
     evidently_files,
@@ -90,7 +91,8 @@ def evaluate(
             )
             publication = _with_recalibration(publication, result, more)
             refusal = None if result.registered else result.reason
-        logged = replace(publication, metrics={})
+        # Where MLflow logs the metrics itself, it does so at step 0 however often it is called.
+        logged = publication if under != FIRST_FOLDER else replace(publication, metrics={})
         if links is not None:
             logged = replace(publication, links=replace(links, model_id=publication.links.model_id))
         publish_beside(run, logged, under, batch.report.undefined, now())

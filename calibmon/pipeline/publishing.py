@@ -16,6 +16,7 @@ from calibmon.state.baseline import LoadedBaseline, ModelRef
 from calibmon.store.runs import DESCRIPTION, LONGEST_TAG, FileContents, Links, Run, table_tag
 
 STATUS_TAG = "calibmon.status"
+FIRST_FOLDER = "calibmon"  # of the evaluations in a user's run
 _EVALUATIONS = "calibmon.evaluations"
 
 
@@ -100,7 +101,7 @@ def publish(run: Run, publication: Publication, timestamp: int, revision: int = 
 def next_evaluation_folder(run: Run) -> str:
     """Return the artifact folder for the next evaluation in a user's run."""
     earlier = int(run.params_and_tags()[1].get(_EVALUATIONS, 0))
-    return f"calibmon-{earlier + 1}" if earlier else "calibmon"
+    return f"{FIRST_FOLDER}-{earlier + 1}" if earlier else FIRST_FOLDER
 
 
 def publish_beside(

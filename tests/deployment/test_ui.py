@@ -44,12 +44,23 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
         expect(page.get_by_text(f"worst in shop = {MARKUP}").first).to_be_visible()
         expect(page.get_by_role("link", name="Latest report")).to_be_attached()
 
+        page.get_by_role("link", name="Dashboard").click()
+        frame = page.frame_locator("iframe").first
+        expect(frame.get_by_text("alarms are open as of odd.csv")).to_be_visible()
+        expect(frame.get_by_role("img", name="Shift").locator("circle")).to_have_count(4)
+        expect(frame.get_by_role("img", name="Inputs")).to_contain_text("region")
+        expect(frame.get_by_role("img", name="Slices")).to_contain_text(MARKUP)
+        assert frame.locator("html").evaluate("page => page.scrollWidth <= page.clientWidth")
+        assert frame.locator("html").evaluate("() => document.title") != "ran"
+
+        page.goto(links["Charts"].partition("/runs/")[0] + "/runs?workflowType=machine_learning")
+        expect(page.get_by_text("loans: ALARM (input").first).to_be_visible()
+
         page.goto(links["Charts"])
         expect(page.get_by_role("heading", name="accuracy", exact=True)).to_be_visible()
         expect(page.locator(".js-plotly-plot .scatterlayer .trace").first).to_be_attached()
 
         page.goto(links["Latest report"])
-        frame = page.frame_locator("iframe").first
         expect(frame.locator(".alarm").first).to_contain_text("`region`")
         expect(frame.get_by_text("calibration has become worse")).to_be_visible()
         expect(frame.get_by_role("cell", name=MARKUP).first).to_be_visible()
@@ -64,6 +75,6 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
 
         page.goto(links["Latest report"].replace("report.html", "evidently.html"))
         page.reload()  # the UI keeps its chosen file when only the address's fragment changes
-        expect(frame.get_by_text("Data Drift Summary")).to_be_visible()
-        expect(frame.get_by_text("region", exact=True)).to_be_visible()
+        expect(frame.get_by_text("decide no alarm")).to_be_visible()
+        expect(frame.get_by_text("Drift in column 'region'").first).to_be_visible()
         assert frame.locator("html").evaluate("() => document.title") != "ran"
