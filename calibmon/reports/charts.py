@@ -79,6 +79,7 @@ class TimeAxis:
             calm.transform("count") >= _LEAST_CALM, table["level"]
         )
         low, high = _extent(shown, [table["level"], usual - reach, usual + reach], spec)
+        low, high = (0.0, 1.0) if name == "label_coverage" else (low, high)
         ticks, bottom = _round_values(low, high), _HEIGHT - _BOTTOM
 
         def y(values: Iterable[float]) -> Array:

@@ -20,7 +20,7 @@ class Advice:
     step: str
 
     def __str__(self) -> str:
-        return f"{self.finding} {self.step}"
+        return f"{self.finding} {self.step}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def as_terminal_text(document: Document) -> str:
                 subsequent_indent="    ",
                 break_on_hyphens=False,
             )
-            for part in parts
+            for part in filter(None, parts)
         )
 
     lines = [printable(document.title), *map(wrapped, filter(None, [document.standing]))]

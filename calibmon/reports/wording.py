@@ -73,10 +73,13 @@ def outcome_of(report: Report) -> Outcome:
 
 
 def alarm_advice(alarms: tuple[Alarm, ...]) -> list[Advice]:
-    return [
-        Advice(alarm.finding + _cause(alarm) + _acknowledged(alarm), f"Next: {alarm.next}")
-        for alarm in alarms
-    ]
+    """Put the alarms that share a step together, and give that step once, after them."""
+    told = []
+    for remedy in dict.fromkeys(alarm.remedy for alarm in alarms):
+        sharing = [a.finding + _cause(a) + _acknowledged(a) for a in alarms if a.remedy == remedy]
+        told += [Advice(finding, "") for finding in sharing[:-1]]
+        told.append(Advice(sharing[-1], f"Next: {remedy.text}"))
+    return told
 
 
 def standing_of(batch: Batch, alarms: tuple[Alarm, ...]) -> Document:
