@@ -80,7 +80,7 @@ def test_each_service_hears_once_that_an_incident_opens_and_that_it_clears(
     saved, posts, mailbox, tmp_path, caplog
 ):
     address, mails = mailbox
-    webhook = " ".join([*URLS.values(), address, "https://example.org/own"])
+    webhook = " ".join([*URLS.values(), address, "https://example.org/notify/own"])
     monitor, name = saved(webhook=webhook), "<!channel> @everyone [a](b) <b>"
     results = [
         monitor.watch(scored(3000, seed, intercept=shift), f"{name}{seed}")[0]

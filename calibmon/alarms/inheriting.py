@@ -41,7 +41,7 @@ def is_mended(
         return False
     before, left = detector.test(np.sum(sums, axis=0)).effect
     tolerated = _NEGLIGIBLE * before
-    if alarm.kind == "calibration" and judge.varies(index):
+    if alarm.kind == "calibration" and judge.history.recent and judge.varies(index):
         # A correction is made for the batches to come, and leaves these their ordinary luck.
         luck = math.sqrt(judge.change(index).variation.variance[0] / len(sums))
         tolerated = max(tolerated, min(2 * luck, _MOST_LEFT * before))

@@ -50,7 +50,7 @@ def moved_alias(ledger: Ledger, state: State) -> str | None:
             continue
         followed = baseline.promotion.alias if baseline.promotion else model.alias
         alias = followed or baseline.settings["alias"]
-        holder = registry.version_at(ledger.root.client, model.name, alias)
+        holder = registry.version_if_visible(ledger.root.client, model.name, alias)
         # A monitor that was given a number may watch a challenger, so only a later version counts.
         if holder is None or not (followed or int(holder.number) > int(model.version)):
             continue

@@ -5,10 +5,12 @@ The URL is often a credential, so no message repeats it.
 
 import html
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
 import requests
 
@@ -18,6 +20,7 @@ from calibmon.reports.document import printable, short
 
 _log = logging.getLogger("calibmon")
 TIMEOUT_SECONDS = 10
+_CHAT_HOSTS = re.compile(r"hooks\.slack|discord|logic\.azure|(power|apps)platform")
 _LONGEST_FINDING = 500  # PagerDuty refuses a summary of over 1,024 characters.
 # Chat services would take these for mentions and links. Their look-alikes are inert.
 _INERT = str.maketrans("<>@[]", "\u2039\u203a\uff20\uff3b\uff3d")
@@ -92,18 +95,20 @@ class Service:
 
 
 def recipient_of(url: str) -> JsonHook | Service:
+    is_web = url.startswith(("http://", "https://"))
+    # Apprise would also claim some addresses of users' own programs, such as .../notify/KEY.
+    if is_web and not _CHAT_HOSTS.search(urlsplit(url).hostname or ""):
+        return JsonHook(url)
     import apprise
 
     with _silenced():
         plugin = apprise.Apprise.instantiate(url)
-    if plugin is not None:
-        return Service(plugin)
-    if not url.startswith(("http://", "https://")):
+    if plugin is None and not is_web:
         raise CalibmonError(
             "The `webhook` is neither an https:// address nor a URL that Apprise knows, such as "
             "slack://..., pagerduty://... or mailtos://.... Check its parts."
         )
-    return JsonHook(url)
+    return JsonHook(url) if plugin is None else Service(plugin)
 
 
 def check_webhook(urls: str) -> None:

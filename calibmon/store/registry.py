@@ -60,6 +60,16 @@ def version_at(client: MlflowClient, name: str, alias: str) -> Version | None:
     return Version.of(_unless_missing(client.get_model_version_by_alias, name, alias))
 
 
+def version_if_visible(client: MlflowClient, name: str, alias: str) -> Version | None:
+    """Someone who may read a monitor need not have any right to its model."""
+    try:
+        return version_at(client, name, alias)
+    except MlflowException as error:
+        if error.error_code != "PERMISSION_DENIED":
+            raise
+        return None
+
+
 def number_at(client: MlflowClient, name: str, alias: str) -> str | None:
     found = version_at(client, name, alias)
     return found.number if found else None
