@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from calibmon.api import predictions_of
+from calibmon.api import GivenScores, predictions_of
 from calibmon.errors import CalibmonError
 from calibmon.reports.assessment import Report
 from calibmon.settings import Settings, parse_settings
@@ -51,7 +51,9 @@ class Accumulator:
         self, labels: Any, *, probabilities: Any = None, logits: Any = None, weights: Any = None
     ) -> None:
         """Add a batch, in any form that `assess` takes. A bad one is refused whole."""
-        rows = predictions_of(labels, probabilities, logits, weights, None, self._settings, True)
+        rows = predictions_of(
+            labels, GivenScores(probabilities, logits), weights, None, self._settings, True
+        )
         if self._spec is None:
             self._spec = spec = rows.score_spec
             self._settings = replace(self._settings, classes=spec.classes, epsilon=spec.epsilon)

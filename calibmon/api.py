@@ -29,6 +29,7 @@ from calibmon.stats.options import Options
 from calibmon.stats.predictions import Output, Predictions, ScoreSpec
 from calibmon.stats.ranges import in_ranges, names_codes, slice_edges
 from calibmon.stats.temperature import find_temperature
+from calibmon.stats.top_label import OUTCOMES, check_confidence, check_same_classes, outcomes_of
 from calibmon.stats.validation import (
     as_score_matrix,
     check_not_probabilities,
@@ -60,11 +61,27 @@ class TemperatureFit:
     epsilon: float
 
 
+@dataclass(frozen=True)
+class GivenScores:
+    probabilities: Any
+    logits: Any
+    predicted: Any = None
+    confidence: Any = None
+
+    def __post_init__(self) -> None:
+        if (self.predicted is None) != (self.confidence is None):
+            raise CalibmonError("Give both `predicted` and `confidence`.")
+        if sum(own is not None for own in (self.probabilities, self.logits, self.confidence)) != 1:
+            raise CalibmonError("Give exactly one of `probabilities`, `logits` and `confidence`.")
+
+
 def assess(
     labels: Any,
     *,
     probabilities: Any = None,
     logits: Any = None,
+    predicted: Any = None,
+    confidence: Any = None,
     classes: Sequence[Label] | None = None,
     positive: Label | None = None,
     weights: Any = None,
@@ -83,10 +100,12 @@ def assess(
     """Measure how well `probabilities` or `logits` are calibrated against `labels`.
 
     Scores have a column per class, or a single column for the positive class. Columns follow
-    `classes`, else a DataFrame's column names, else the sorted labels. A missing label leaves its
-    row out of the metrics that need one, and the verdict waits unless such gaps cannot explain
-    it or `selective_labels` vouches for them. `resamples=0` leaves out the intervals. Precision,
-    recall and cost are those at `threshold`.
+    `classes`, else a DataFrame's column names, else the sorted labels. Where only a chosen label
+    and the confidence in it are known, give `predicted` and `confidence` instead.
+
+    A missing label leaves its row out of the metrics that need one, and the verdict waits unless
+    such gaps cannot explain it or `selective_labels` vouches for them. `resamples=0` leaves out the
+    intervals. Precision, recall and cost are those at `threshold`.
     """
     settings = parse_settings(
         {"classes": classes, "positive": positive, "bins": bins, "resamples": resamples}
@@ -94,7 +113,8 @@ def assess(
         | {"threshold": threshold, "cost_false_positive": cost_false_positive}
         | {"cost_false_negative": cost_false_negative}
     )
-    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
+    given = GivenScores(probabilities, logits, predicted, confidence)
+    predictions = predictions_of(labels, given, weights, clusters, settings)
     groups = {
         str(name): as_groups(_cut(name, _column(values, f"values of {name!r}", len(predictions))))
         for name, values in ({} if slices is None else slices).items()
@@ -110,6 +130,8 @@ def fit_temperature(
     *,
     probabilities: Any = None,
     logits: Any = None,
+    predicted: Any = None,
+    confidence: Any = None,
     classes: Sequence[Label] | None = None,
     positive: Label | None = None,
     weights: Any = None,
@@ -121,7 +143,8 @@ def fit_temperature(
     The arguments are those of `assess`. Raises `CalibmonError` where the rows define no T.
     """
     settings = parse_settings({"classes": classes, "positive": positive, "epsilon": epsilon})
-    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
+    given = GivenScores(probabilities, logits, predicted, confidence)
+    predictions = predictions_of(labels, given, weights, clusters, settings)
     try:
         found = find_temperature(predictions)
     except Undefined as reason:
@@ -135,6 +158,8 @@ def accept_threshold(
     max_error: float,
     probabilities: Any = None,
     logits: Any = None,
+    predicted: Any = None,
+    confidence: Any = None,
     classes: Sequence[Label] | None = None,
     positive: Label | None = None,
     weights: Any = None,
@@ -152,7 +177,8 @@ def accept_threshold(
     )
     if settings.max_error is None:
         raise CalibmonError("Give `max_error`, such as 0.05.")
-    predictions = predictions_of(labels, probabilities, logits, weights, clusters, settings)
+    given = GivenScores(probabilities, logits, predicted, confidence)
+    predictions = predictions_of(labels, given, weights, clusters, settings)
     try:
         return find_acceptance(predictions, settings.max_error)
     except Undefined as reason:
@@ -161,53 +187,48 @@ def accept_threshold(
 
 def predictions_of(
     labels: Any,
-    probabilities: Any,
-    logits: Any,
+    given: GivenScores,
     weights: Any,
     clusters: Any,
     settings: Settings,
     is_a_part: bool = False,
 ) -> Predictions:
     """Check and read the arguments. The labels of a part cannot tell which classes there are."""
-    if (probabilities is None) == (logits is None):
-        raise CalibmonError("Give exactly one of `probabilities` and `logits`.")
-    output: Output = "logits" if probabilities is None else "probabilities"
-    given = logits if probabilities is None else probabilities
-    labels = _joined(labels)
-    values = _joined(given, len(labels) if hasattr(labels, "__len__") else None)
-    scores = as_score_matrix(
-        values if torch.is_tensor(values) else to_tensor(_numbers(values, output))
-    )
+    if given.confidence is None:
+        found = _of_classes(_joined(labels), given, settings, is_a_part)
+    else:
+        found = _of_top_labels(_joined(labels), given, settings)
+    if weights is not None:
+        weights = _numbers(_column(weights, "weights", len(found)), "weights").astype(float)
+        found = replace(found, weights=check_weights(weights))
+    if clusters is not None:
+        found = replace(found, clusters=cluster_keys(_column(clusters, "clusters", len(found))))
+    return found
+
+
+def _of_classes(
+    labels: Any, given: GivenScores, settings: Settings, is_a_part: bool
+) -> Predictions:
+    output: Output = "logits" if given.probabilities is None else "probabilities"
+    values = given.logits if given.probabilities is None else given.probabilities
+    scores = _score_matrix(values, labels, output)
     rows, columns = scores.shape
     if output == "logits":
         scores = _with_padding_filled(scores)
         check_not_probabilities(rows, columns, sum_to_one(scores))
     codes, distinct = factorize(_column(labels, "labels", rows))
     check_scores(scores, output)
-    names = (
-        given.columns
-        if isinstance(given, pd.DataFrame)
-        else [given.name]
-        if isinstance(given, pd.Series)
-        else []
-    )
+    names = [values.name] if isinstance(values, pd.Series) else list(getattr(values, "columns", ()))
     found = settle_classes(
         columns,
         distinct,
         named=settings.classes or (range(max(columns, 2)) if is_a_part else ()),
-        score_names=list(names),
+        score_names=names,
         positive=settings.positive,
     )
     classes, positive = found.names, found.positive
     used = scores[:, positive, None] if columns == 2 else scores
-    epsilon = settings.epsilon or epsilon_for(
-        1 if output == "logits" else smallest_gap(used), output
-    )
-    if weights is not None:
-        weights = check_weights(
-            _numbers(_column(weights, "weights", rows), "weights").astype(float)
-        )
-    spec = ScoreSpec(output, classes, positive, epsilon)
+    spec = ScoreSpec(output, classes, positive, _epsilon(used, output, settings))
     indices = encode_labels(
         codes, distinct, classes, aliases=found.aliases, unknown=settings.unknown_labels
     )
@@ -215,8 +236,33 @@ def predictions_of(
         known = np.flatnonzero(indices >= 0)
         known = known[:: stride_for(len(known), len(classes))]
         check_class_order(to_array(scores[known]), indices[known], spec)
-    keys = None if clusters is None else cluster_keys(_column(clusters, "clusters", rows))
-    return Predictions(scores, spec, indices, weights, keys)
+    return Predictions(scores, spec, indices)
+
+
+def _of_top_labels(labels: Any, given: GivenScores, settings: Settings) -> Predictions:
+    if settings.classes or settings.positive is not None:
+        raise CalibmonError(
+            "`classes` and `positive` do not apply to a `confidence`. Leave them out."
+        )
+    scores = _score_matrix(given.confidence, labels, "confidences")
+    check_confidence(scores)
+    check_scores(scores, "probabilities")
+    labels = _column(labels, "labels", len(scores))
+    predicted = _column(given.predicted, "chosen labels", len(scores))
+    check_same_classes(labels, predicted)
+    spec = ScoreSpec("probabilities", OUTCOMES, 1, _epsilon(scores, "probabilities", settings))
+    return Predictions(scores, spec, outcomes_of(labels, predicted))
+
+
+def _score_matrix(values: Any, labels: Any, name: str) -> torch.Tensor:
+    values = _joined(values, len(labels) if hasattr(labels, "__len__") else None)
+    return as_score_matrix(values if torch.is_tensor(values) else to_tensor(_numbers(values, name)))
+
+
+def _epsilon(scores: torch.Tensor, output: Output, settings: Settings) -> float:
+    return settings.epsilon or epsilon_for(
+        1 if output == "logits" else smallest_gap(scores), output
+    )
 
 
 def _joined(values: Any, rows: int | None = None) -> Any:

@@ -30,6 +30,10 @@ class Settings:
         (),
         "A column of scores, in the data or else in the model's answer; repeat it for each class.",
     )
+    predicted: str | None = _setting(
+        None, "The column of chosen labels, where only they and their confidence are known."
+    )
+    confidence: str | None = _setting(None, "The column of the confidence in those labels.")
     params: dict[str, Any] | None = _setting(
         None, "A parameter for the model's `predict`, as NAME=VALUE; repeatable."
     )
@@ -119,12 +123,30 @@ class Settings:
     def __post_init__(self) -> None:
         if not all(0 < threshold < 1 for threshold in self.threshold):
             raise CalibmonError("Each `threshold` is a probability: give values between 0 and 1.")
+        self._check_top_label()
         if (self.cost_false_positive is None) != (self.cost_false_negative is None):
             raise CalibmonError("Give both `cost_false_positive` and `cost_false_negative`.")
         if self.webhook is not None and not all("://" in url for url in self.webhook.split()):
             raise CalibmonError("The `webhook` must be a URL, such as https://... or slack://....")
         if 0 < self.resamples < 100:
             raise CalibmonError("Intervals need at least 100 `resamples`; 0 leaves them out.")
+
+    def _check_top_label(self) -> None:
+        if (self.predicted is None) != (self.confidence is None):
+            raise CalibmonError("Give both `predicted` and `confidence`.")
+        if self.confidence is None:
+            return
+        unfit = {
+            "scores": self.scores != (self.confidence,),
+            "output": self.output == "logits",
+            "classes": bool(self.classes),
+            "positive": self.positive is not None,
+            "negative_after": self.negative_after is not None,
+        }
+        if name := next((name for name, is_given in unfit.items() if is_given), None):
+            raise CalibmonError(
+                f"`{name}` does not apply to a chosen label with its `confidence`. Leave it out."
+            )
 
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
@@ -138,7 +160,7 @@ PER_CALL = (
 # These decide what the stored scores and alarms mean, so they cannot change after init.
 FIXED = (
     *("scores", "features", "positive", "classes", "output", "epsilon", "unknown_labels"),
-    *("image_mean", "image_std", "false_alarm_rate", "params"),
+    *("image_mean", "image_std", "false_alarm_rate", "params", "predicted", "confidence"),
 )
 
 
@@ -155,6 +177,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             raise CalibmonError(f"There is no setting {name!r}.{nearest(str(name), FIELDS)}")
         if value is not None and not _is_blank(value):
             values[name] = value if name == "reference" else _plain(value, name in REPEATABLE)
+    if "confidence" in values:  # It is read as any single column of scores is.
+        values.setdefault("scores", [values["confidence"]])
     if "params" in values:
         values["params"] = _as_mapping(values["params"])
     try:

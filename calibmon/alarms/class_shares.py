@@ -38,7 +38,7 @@ class ClassShareDetector:
 
     @classmethod
     def of(cls, summary: Summary, spec: ScoreSpec) -> "ClassShareDetector | None":
-        if summary.confidence is None or spec.binary:
+        if summary.confidence is None or spec.has_one_score:
             return None
         totals, classes = summary.confidence.totals, spec.classes
         bundles = np.array_split(np.arange(len(classes)), min(len(classes), _MOST_BUNDLES))

@@ -304,7 +304,7 @@ def rollback(console: Console, given: dict[str, Any]) -> int:
 
 
 def _names_no_monitor(given: dict[str, Any]) -> bool:
-    return "monitor" not in given and bool(given.keys() & {"model", "scores"})
+    return "monitor" not in given and bool(given.keys() & {"model", "scores", "confidence"})
 
 
 def _monitor(given: dict[str, Any]) -> "calibmon.Monitor":

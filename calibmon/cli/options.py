@@ -16,6 +16,8 @@ CONFIG_FILE = Path("calibmon.toml")
 MODEL = (
     "model",
     "scores",
+    "predicted",
+    "confidence",
     "params",
     "features",
     "positive",
@@ -87,7 +89,7 @@ def gather(options: dict[str, Any], keeps_monitor: bool = False) -> dict[str, An
         )
     except (tomllib.TOMLDecodeError, UnicodeError, CalibmonError) as error:
         raise CalibmonError(f"{CONFIG_FILE}: {error}") from None
-    if {"model", "scores"} & typed.keys() and "monitor" not in typed:
+    if {"model", "scores", "confidence"} & typed.keys() and "monitor" not in typed:
         if not keeps_monitor:
             stored.pop("monitor", None)
     elif "model" in typed:

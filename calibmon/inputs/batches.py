@@ -39,7 +39,7 @@ class Chunk:
 def expected_names(
     input_schema: InputSchema, settings: Settings, saved: tuple[str, ...]
 ) -> list[Name]:
-    roles = [getattr(settings, role) for role in _ROLES]
+    roles = [getattr(settings, role) for role in _ROLES] + [settings.predicted if saved else None]
     names = [*(column.name for column in input_schema.columns or ()), *settings.slice, *saved]
     return names + [name for name in roles if name]
 
@@ -73,7 +73,10 @@ class BatchReader:
                 self._facts[fact] = header.require(name, f"the setting `{role}`")
             elif name and (hint := nearest(name, map(str, table.columns))):
                 self._notes.append(f"There is no column {name!r} for `{role}`.{hint}")
-        self._saved = [header.require(name, "the setting `scores`") for name in saved]
+        setting = "confidence" if settings.confidence else "scores"
+        self._saved = [header.require(name, f"the setting `{setting}`") for name in saved]
+        if saved and settings.predicted is not None:
+            self._facts["predicted"] = header.require(settings.predicted, "the setting `predicted`")
         other_roles = {*self._facts.values(), *self._saved}
         sliced = {SLICE_PREFIX + name: header.require(name, "a `slice`") for name in settings.slice}
         self._facts |= sliced

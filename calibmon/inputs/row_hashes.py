@@ -44,6 +44,8 @@ def row_hashes(chunk: Chunk) -> Array:
     if chunk.scores is not None:
         places = mixed(np.arange(chunk.scores.shape[1], dtype=np.uint64))
         total += mixed(_number_keys(chunk.scores) + places).sum(1, dtype=np.uint64)
+    if "predicted" in chunk.facts:
+        total += mixed(text_keys(chunk.facts["predicted"]))
     if "time" in chunk.facts:
         lacks_id = chunk.facts["id"].isna().to_numpy() if "id" in chunk.facts else True
         total += mixed(_cell_keys(chunk.facts["time"])) * np.asarray(lacks_id, np.uint64)

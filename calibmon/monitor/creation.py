@@ -101,7 +101,10 @@ def _settle(given: Mapping[str, Any], replacing: bool) -> tuple[str, LoadedModel
         if not names_scores and old.model is not None:
             model = models.load_same(client, old.model)
         elif (model is None) != (old.model is None):  # These mean other things with a model.
-            kept |= {"scores": (), "features": ()}
+            kept |= {"scores": (), "features": (), "predicted": None, "confidence": None}
+        if given.keys() & {"scores", "confidence"}:  # One takes the place of the other.
+            kept |= {"scores": (), "confidence": None}
+            kept |= {"predicted": None} if "scores" in given else {}
         settings = parse_settings(kept | given)
     if model is None and not settings.scores:
         raise CalibmonError(_NO_SCORES)

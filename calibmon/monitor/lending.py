@@ -31,6 +31,8 @@ def borrow_baseline(
         if role not in given and getattr(settings, role) not in frame
     }
     slices = tuple(name for name in settings.slice if "slice" in given or name in frame)
-    scores = parse_settings(given).scores or settings.scores
+    scores = (
+        settings.scores if settings.confidence else parse_settings(given).scores or settings.scores
+    )
     settings = replace(settings, slice=slices, scores=scores, **absent)
     return settings, monitor.loaded_baseline(baseline_id)

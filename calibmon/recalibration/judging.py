@@ -81,6 +81,8 @@ def judge(
         "thresholds": threshold_table(old, new, settings),
         "threshold_choices": choice_table(on_fitting, new, current, trial.correction, settings),
     }
+    if rows.score_spec.is_top_label:  # It has no classes to recall.
+        del tables["recall"]
     return HoldoutEvaluation(
         trial.method,
         trial.correction,

@@ -135,7 +135,7 @@ class Replay:
         if not self._method_losses or not fits:
             return fits
         losses, promised = _totals(self._method_losses), _totals(self._promised_losses)
-        if not self.history.rows.score_spec.binary:
+        if not self.history.rows.score_spec.has_one_score:
             # What a drifting stream teaches about single classes is soon wrong, and then costly.
             lasting = {
                 name: fit

@@ -29,13 +29,16 @@ def describe_evaluation(
     evaluation: HoldoutEvaluation, headline: str, reason: str, provenance: dict[str, str]
 ) -> Document:
     before, after = evaluation.before.metrics, evaluation.after.metrics
+    own = "_top_label" if evaluation.before.score_spec.is_top_label else ""
+    renamed = {name: name + own for name in ("log_loss", "brier", "auroc")}
+    compared = {renamed.get(name, name): spec for name, spec in _COMPARED.items()}
     comparison = pd.DataFrame(
         {
             "metric": name,
             "before": with_interval(before, name, spec),
             "after": with_interval(after, name, spec),
         }
-        for name, spec in _COMPARED.items()
+        for name, spec in compared.items()
     )
     changed = (
         f"{evaluation.changed_classes:,} predicted classes change"

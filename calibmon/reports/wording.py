@@ -163,6 +163,7 @@ def summarise(
     rows, labelled = outcome.metrics["rows"], outcome.metrics["labelled_rows"]
     coverage = {0: "no labels", rows: "all labelled"}.get(labelled, f"{labelled:,} labelled")
     classes = f"positive class {spec.event!r}" if spec.binary else f"{len(spec.classes)} classes"
+    classes = "chosen labels with their confidence" if spec.is_top_label else classes
     return Document(
         title=f"{name}: {rows:,} rows, {coverage}; {classes}",
         alarms=alarm_advice(alarms),
@@ -195,6 +196,7 @@ def _numbers(
 
     if "ece" in metrics:
         pair = ("mean_predicted", "observed_rate") if is_binary else ("mean_confidence", "accuracy")
+        own, of = ("_top_label", " of the top label") if "brier_top_label" in metrics else ("", "")
         predicted, observed = (cell_text(float(metrics[name])) for name in pair)
         lines += [
             f"Predicted {predicted}, observed {observed}; shift "
@@ -204,8 +206,8 @@ def _numbers(
                 f"{metrics['ece_noise_floor']:.3f}"
             ),
             (
-                f"Accuracy {figure('accuracy', '.1%')}; AUROC {figure('auroc')}; log loss "
-                f"{figure('log_loss')}"
+                f"Accuracy {figure('accuracy', '.1%')}; AUROC{of} {figure('auroc' + own)}; "
+                f"log loss{of} {figure('log_loss' + own)}"
             ),
         ]
         if "net_benefit" in metrics:

@@ -76,7 +76,9 @@ class KeptRows:
         """Return the inputs and outcomes of the rows that have a label and a weight."""
         rows = self.rows
         assert rows.scores is not None
-        table = record_table(rows.facts.filter(["row", "label", "weight"]), rows.scores)
+        table = record_table(
+            rows.facts.filter(["row", "label", "predicted", "weight"]), rows.scores
+        )
         predictions = corrected(
             uncorrected_predictions(table, spec, torch.device("cpu")), spec.correction
         )

@@ -20,6 +20,7 @@ from calibmon.causes.profile import InputProfile
 from calibmon.causes.summary import InputSummary
 from calibmon.errors import CalibmonError
 from calibmon.inputs.batches import BatchReader, Chunk
+from calibmon.inputs.cells import trimmed
 from calibmon.inputs.columns import Column
 from calibmon.inputs.table import chunk_rows
 from calibmon.scoring.kept_rows import KeptRows
@@ -196,6 +197,9 @@ class _Steps:
         batch, answer, output_spec = answered.batch, answered.answer, self._job.output_spec
         if answered.finished is not None:
             answered.finished.synchronize()
+        if answer.predicted is not None:
+            chosen = trimmed(pd.Series(answer.predicted, batch.facts.index))
+            batch = replace(batch, facts=batch.facts.assign(predicted=chosen))
         scores = as_score_matrix(answer.scores)
         scored = Scored(
             to_array(answer.scores), answer.output, answer.names, None, answer.cut_texts

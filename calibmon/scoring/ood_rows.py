@@ -50,14 +50,19 @@ class OodRows:
         flagged = np.flatnonzero(p_values <= FLAG_LEVEL)
         if len(flagged):
             probabilities = self._correction.probabilities(scores[flagged])
-            confidence = probabilities.max(1)
+            confidence, chosen = probabilities.max(1), self._class_names[probabilities.argmax(1)]
+            if "predicted" in batch.facts:
+                confidence, chosen = (
+                    probabilities[:, 1],
+                    batch.facts["predicted"].to_numpy()[flagged],
+                )
             first = _strangest_first(strangeness[flagged], confidence)
             rows = flagged[first]
             table = (
                 batch.facts.iloc[rows]
                 .filter(["id", "row"])
                 .assign(
-                    predicted=self._class_names[probabilities[first].argmax(1)],
+                    predicted=chosen[first],
                     confidence=confidence[first],
                     novelty_p_value=p_values[rows],
                     strangeness=strangeness[rows],

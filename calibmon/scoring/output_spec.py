@@ -31,6 +31,7 @@ from calibmon.stats.classes import (
     spelling_key,
 )
 from calibmon.stats.predictions import Output, ScoreSpec
+from calibmon.stats.top_label import OUTCOMES, label_codes
 from calibmon.stats.validation import (
     TELLING_ROWS,
     check_not_probabilities,
@@ -56,7 +57,12 @@ class OutputSpec:
         return replace(self, score_spec=replace(self.score_spec, promise=promise))
 
     def encode(self, labels: pd.Series, locate: Locate = by_position) -> Array:
-        """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
+        """Return each row's class index, `UNLABELLED` or `UNKNOWN`.
+
+        A model that gives only its top label has no list of classes, so any distinct numbers do.
+        """
+        if self.score_spec.is_top_label:
+            return label_codes(labels)
         return encode_labels(
             *factorize(labels),
             self.score_spec.classes,
@@ -116,11 +122,12 @@ def settle_output_spec(
     `first` is any chunk's answer, for what the model itself says about its scores.
     """
     columns, known = first.scores.shape[1], scorer.correction
-    if known is None:
-        output = _output(scorer, first, score_stats, settings)
+    output: Output = "logits" if known and known.output == "logits" else "probabilities"
+    if scorer.gives_top_label:
+        found = Classes(OUTCOMES, positive=1)
     else:
-        output = "logits" if known.output == "logits" else "probabilities"
-    found = _classes(scorer, first, sorted(score_stats.labels), settings)
+        output = output if known else _output(scorer, first, score_stats, settings)
+        found = _classes(scorer, first, sorted(score_stats.labels), settings)
     classes, positive = found.names, found.positive
     if known is None:
         gap = score_stats.gaps[positive if positive is not None and columns == 2 else 0]

@@ -23,6 +23,7 @@ from calibmon.stats.classes import Locate
 from calibmon.stats.corrected import corrected
 from calibmon.stats.grouping import as_groups
 from calibmon.stats.predictions import Predictions, ScoreSpec, Sum, add_up
+from calibmon.stats.top_label import outcomes_of
 from calibmon.stats.validation import check_scores
 
 _VERSION_KEY = b"calibmon_format_version"
@@ -67,7 +68,9 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
             if writer is None:
                 schema = table.schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
                 repeated = [
-                    n for n in table.column_names if n == "label" or n.startswith(SLICE_PREFIX)
+                    n
+                    for n in table.column_names
+                    if n in ("label", "predicted") or n.startswith(SLICE_PREFIX)
                 ]
                 writer = stack.enter_context(
                     pa.parquet.ParquetWriter(path, schema, use_dictionary=repeated)
@@ -107,6 +110,8 @@ def locator(table: pa.Table, where: str) -> Locate:
 
 def labels_in(table: pa.Table, output_spec: OutputSpec, where: str = "row {}") -> Array:
     """Return each row's class index, `UNLABELLED` or `UNKNOWN`."""
+    if output_spec.score_spec.is_top_label:
+        return outcomes_of(table["label"].to_pandas(), table["predicted"].to_pandas())
     return output_spec.encode(table["label"].to_pandas(), locator(table, where))
 
 

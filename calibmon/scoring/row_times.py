@@ -36,7 +36,9 @@ class RowTimes:
     def read(cls, path: Path, spec: OutputSpec) -> "RowTimes | None":
         if "time" not in column_names(path):
             return None
-        return add_up(cls.of(each, spec) for each in read_tables(path, ["row", "label", "time"]))
+        return add_up(
+            cls.of(each, spec) for each in read_tables(path, ["row", "label", "predicted", "time"])
+        )
 
     @classmethod
     def at(cls, time: int, rows: int, unlabelled: int) -> "RowTimes":

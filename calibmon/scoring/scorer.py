@@ -43,6 +43,7 @@ class Answer:
     names: list[Any]
     hidden: Any  # an array, a sparse matrix, a tensor or None
     cut_texts: int = 0
+    predicted: Array | None = None
 
 
 class Scorer:
@@ -54,7 +55,7 @@ class Scorer:
 
     def __init__(self, settings: Settings) -> None:
         self.device = resolve_device(settings.device)
-        self.saved = settings.scores
+        self.saved, self.gives_top_label = settings.scores, settings.predicted is not None
         self.input_schema = InputSchema(tuple(map(Column, settings.features)))
 
     def score(self, batch: Chunk, hidden: bool) -> Scored:
@@ -76,9 +77,8 @@ class Scorer:
     def answer(self, batch: Chunk, staged: torch.Tensor | None, hidden: bool) -> Answer:
         """Score a batch, from what `stage` made of it. The device may still be at work."""
         scored = self.score(batch, hidden)
-        return Answer(
-            to_tensor(scored.scores), scored.output, scored.names, scored.hidden, scored.cut_texts
-        )
+        scores, rest = to_tensor(scored.scores), (scored.cut_texts, scored.predicted)
+        return Answer(scores, scored.output, scored.names, scored.hidden, *rest)
 
     def tolerance(self, scores: Array) -> float:
         """By how much a probability may differ between two runs: rounding depends on the batch."""
@@ -103,7 +103,8 @@ class ModelScorer(Scorer):
         super().__init__(settings)
         self.saved = ()
         if wrapper is None:
-            usage = Usage(settings.scores, checked_params(model, settings.params))
+            params = checked_params(model, settings.params)
+            usage = Usage(settings.scores, params, label_key=settings.predicted)
         else:
             self.correction, usage = read_correction(wrapper)
             self.promise = read_promise(wrapper)
@@ -111,6 +112,12 @@ class ModelScorer(Scorer):
             self.flavour = flavour = flavour_of(model, usage)
         except NoScores as reason:
             raise UnscorableModel(str(reason)) from None
+        self.gives_top_label = usage.label_key is not None
+        if self.gives_top_label and type(flavour) is not Flavour:
+            raise CalibmonError(
+                "This model gives a score for every class, which says more than `predicted` and "
+                "`confidence` can. Leave them out."
+            )
         self.input_schema = input_schema_of(flavour, settings.features)
         self._chunk_rows = settings.chunk_rows
         self._runner: ChunkedRunner | None = None
@@ -186,7 +193,13 @@ class ModelScorer(Scorer):
         ]
         layers = [fold(part.hidden) for part in parts if part.hidden is not None]
         scores = np.concatenate([part.scores for part in parts])
-        return replace(parts[0], scores=scores, hidden=np.concatenate(layers) if layers else None)
+        chosen = [part.predicted for part in parts if part.predicted is not None]
+        return replace(
+            parts[0],
+            scores=scores,
+            hidden=np.concatenate(layers) if layers else None,
+            predicted=np.concatenate(chosen) if chosen else None,
+        )
 
 
 @contextmanager

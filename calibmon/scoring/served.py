@@ -69,7 +69,7 @@ def compare_with_served(
 def usage_to_serve(flavour: Flavour, sample: Sample, spec: OutputSpec) -> Usage:
     """Return what a version must know to keep the model's labels in step with its scores."""
     usage = replace(flavour.usage, threshold=spec.score_spec.own_threshold)
-    if flavour.raw is not None or usage.has_own_threshold:
+    if flavour.raw is not None or usage.has_own_threshold or usage.label_key:
         return usage
     with quietly():
         return replace(usage, labels=_Comparison(flavour, sample, spec, 0).words_for_classes())

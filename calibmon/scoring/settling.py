@@ -16,7 +16,9 @@ from calibmon.scoring.records import check_records, labels_in, read_tables, scor
 from calibmon.scoring.scorer import Scorer
 from calibmon.scoring.served import compare_with_served
 from calibmon.settings import Settings
+from calibmon.stats.arrays import to_tensor
 from calibmon.stats.class_order import check_class_order, stride_for
+from calibmon.stats.top_label import check_confidence, check_same_classes
 from calibmon.stats.validation import check_not_confidence
 
 
@@ -32,6 +34,9 @@ def settle(
     assert output.score_stats is not None
     seen = replace(output.score_stats, labels=output.score_stats.labels | other_labels)
     spec, is_guess = settle_output_spec(scorer, output.first, seen, settings)
+    if spec.score_spec.is_top_label:
+        _check_top_labels(records, spec, reader)
+        return spec, []
     check_records(records, spec, reader.table.locate("{}"))
     notes: list[str] = []
     is_one_column = output.first.scores.shape[1] == 1
@@ -58,6 +63,13 @@ def settle(
     threshold = flavour.usage.threshold if scorer.correction else None
     own = replace(spec.score_spec, own_threshold=threshold or decisions.threshold)
     return replace(spec, score_spec=own), [*notes, *decisions.notes]
+
+
+def _check_top_labels(records: Path, spec: OutputSpec, reader: BatchReader) -> None:
+    first = next(read_tables(records))
+    check_confidence(to_tensor(scores_in(first)))
+    check_records(records, spec, reader.table.locate("{}"))
+    check_same_classes(first["label"].to_pandas(), first["predicted"].to_pandas())
 
 
 def _labelled_rows(records: Path, spec: OutputSpec) -> tuple[np.ndarray, np.ndarray]:

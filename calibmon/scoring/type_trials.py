@@ -16,7 +16,7 @@ from calibmon.inputs.table import Table
 from calibmon.scoring.scorer import Scorer
 from calibmon.scoring.served import quietly
 from calibmon.serving.flavours.base import Flavour
-from calibmon.serving.parts import library_name, parts_in
+from calibmon.serving.parts import has_steps_beyond
 from calibmon.settings import Settings
 from calibmon.stats.arrays import Array
 
@@ -65,13 +65,7 @@ def _may_want_other_types(scorer: Scorer) -> bool:
     flavour = scorer.flavour
     if flavour is None or flavour.schema is not None or flavour.is_network or flavour.shape:
         return False
-    return type(flavour) is Flavour or any(map(_takes_any_type, parts_in(flavour.raw)))
-
-
-def _takes_any_type(part: object) -> bool:
-    is_step = hasattr(type(part), "fit") or hasattr(type(part), "predict")
-    is_plain = library_name(part) in ("sklearn", "xgboost") and not hasattr(part, "func")
-    return is_step and not is_plain
+    return type(flavour) is Flavour or has_steps_beyond(flavour.raw, ("sklearn", "xgboost"))
 
 
 class _Trials:

@@ -23,7 +23,8 @@ LABELS_ONLY = (
 )
 _TOP_FEW_ONLY = (
     "The model answers with the top few classes of each row, and a correction needs them all. Log "
-    "one that returns a score for every class."
+    "one that returns a score for every class, or its top label and confidence for `predicted` and "
+    "`confidence`."
 )
 
 
@@ -144,6 +145,15 @@ def parts_beside_scores(answer: Any, rows: int) -> list[Any]:
     is_compound = isinstance(answer, pd.DataFrame | Mapping | tuple)
     parts = map(np.asarray, parts_of(answer).values() if is_compound else [answer])
     return [part.ravel() for part in parts if part.size == rows]
+
+
+def part_called(answer: Any, key: str) -> Array:
+    """Return one column or entry of an answer, with a value for each row."""
+    answer = _as_frame(answer) if _is_records(answer) else answer
+    if not isinstance(answer, pd.DataFrame | Mapping):
+        raise NoScores(f"The model's answer has no named parts, and so none called {key!r}.")
+    (part,) = parts_of(answer, [key]).values()
+    return np.asarray(part).ravel()
 
 
 def _is_records(answer: Any) -> bool:
@@ -288,8 +298,8 @@ def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
             is_top = score.min() >= 1 / max(len(ranges), 2) - 1e-9
             if len(ranges) > 1 and is_top and ranges["min"].max() < ranges["max"].min():
                 raise NoScores(
-                    "The model answers with the top label and its confidence only. Log one that "
-                    "returns a probability per class or, if that column is the positive class's "
+                    "The model answers with the top label and its confidence only. Name them in "
+                    "`predicted` and `confidence` or, if that column is the positive class's "
                     "probability, name it in `scores`."
                 )
 

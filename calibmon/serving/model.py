@@ -86,8 +86,11 @@ class CalibratedModel:
         chosen, threshold = probabilities.argmax(1), self._flavour.usage.threshold
         if threshold is not None:
             chosen = (np.diff(logits)[:, 0] > threshold) * 1
+        labels = [correction.classes[at] for at in chosen]
+        if scored.predicted is not None:
+            labels, chosen = scored.predicted.tolist(), np.ones_like(chosen)
         confidence = probabilities[np.arange(len(chosen)), chosen]
-        answer = {"label": [correction.classes[at] for at in chosen], "confidence": confidence}
+        answer = {"label": labels, "confidence": confidence}
         if profile is not None:
             rows = row_count(data)
             view = view_of(data, profile.numeric, profile.categorical, scored.hidden, rows)

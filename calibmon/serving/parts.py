@@ -45,6 +45,12 @@ def with_parts_changed(model: Any, change: Callable[[Any], Any], levels: int = _
     return changed
 
 
+def has_steps_beyond(model: Any, libraries: tuple[str, ...]) -> bool:
+    """Say whether a step is the user's own function, or comes from another library."""
+    steps = (p for p in parts_in(model) if hasattr(type(p), "fit") or hasattr(type(p), "predict"))
+    return any(library_name(step) not in libraries or hasattr(step, "func") for step in steps)
+
+
 def first_step(model: Any) -> Any:
     """Return the part that is given the rows."""
     while (inner := _wrapped(model, 0)) is not None:

@@ -112,10 +112,12 @@ def _totals(model: AccuracyModel, predictions: Predictions) -> Totals:
             right = np.where(predicted == block.score_spec.positive, right, 1 - right)
         novelty = np.ones(len(block)) if block.novelty is None else block.novelty
         values = {"right": right, "variance": right * (1 - right)}
+        # Nothing says how often a chosen label is right by chance.
+        chance = 0 if block.score_spec.is_top_label else np.array(model.class_shares)[predicted]
         for name, level in (("flagged", FLAG_LEVEL), ("suspect", SUSPECT_LEVEL)):
             values[name] = within = novelty <= level
             values[f"{name}_right"] = within * right
-            values[f"{name}_chance"] = within * np.array(model.class_shares)[predicted]
+            values[f"{name}_chance"] = within * chance
         tensors = {name: to_tensor(column) for name, column in values.items()}
         return Totals.of(tensors, to_tensor(block.weight_array()), block.clusters)
 

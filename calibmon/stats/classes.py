@@ -24,7 +24,8 @@ MISSING_SPELLINGS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _SCORE_WORDS = "(?:p|y|of|is|class|pred|predicted|prob|proba|probability|score|logit|risk)*"
 CONFIDENCE_CURE = (
-    "To measure the confidence in a chosen label, give as labels whether it was right, as 1 or 0."
+    "For a chosen label and the confidence in it, name their columns in `predicted` and "
+    "`confidence`."
 )
 MULTI_LABEL = (
     "calibmon takes one label a row, and no multi-label data: measure each label by itself, with "

@@ -197,7 +197,7 @@ def _line_fault(
     verdict: Verdict = (
         "shifted and scaled" if shifted and scaled else level if shifted else steepness
     )
-    if not score_spec.binary:
+    if not score_spec.has_one_score:
         method = "temperature"
     if bent:
         method = "spline"

@@ -33,6 +33,7 @@ from calibmon.stats.report import GapRule, ReferenceStats, Report
 from calibmon.stats.rows import TOP_CLASSES
 from calibmon.stats.summary import OutcomeSummary, Summary
 from calibmon.stats.temperature import binary_temperature, multiclass_temperature
+from calibmon.stats.top_label import ONLY_THE_TOP_LABEL
 from calibmon.stats.totals import Totals
 
 NO_LABELS = "no row has a label"
@@ -43,6 +44,8 @@ _NEED_LABELS = (
     *("accuracy", "overconfidence", "brier", "log_loss", "auroc", "spiegelhalter_z", "temperature"),
     *("average_precision", *at_threshold.NAMES),
 )
+# These need every class's score. Of whether the top label is right, the first three are known.
+_OF_ALL_CLASSES = ("brier", "log_loss", "auroc", "average_precision", "ece_classwise")
 
 
 class Metrics:
@@ -84,6 +87,7 @@ class Metrics:
             if len(score_spec.classes) > TOP_CLASSES:
                 names.append("top_5_accuracy")
             self.undefined |= dict.fromkeys(names, NO_LABELS)
+            self._keep_to_the_top_label()
             return
         self._cells = cells = Cells(summary.outcomes.histogram)
         ranked = Ranked.of(cells)
@@ -93,6 +97,7 @@ class Metrics:
         self._fits(cells)
         self._tests(summary.outcomes, cells)
         self._by_class(summary.outcomes, cells, ranked)
+        self._keep_to_the_top_label()
         self.diagnoser = partial(diagnose, self.estimates, Spread.of(cells), self._bend, score_spec)
         if gaps is not None and summary.labelled_rows < summary.rows:
             found = self.diagnoser(self.estimates["calibration_p_value"].value)
@@ -105,6 +110,8 @@ class Metrics:
         confidence = drift.Confidence.of(seen)
         drifted = drift.compare(confidence, reference.confidence) if reference else {}
         shares = pd.Series(seen.classes / seen.totals.weight, self._score_spec.classes)
+        if self._score_spec.is_top_label:
+            shares = shares[:0]
         if reference and reference.class_shares:
             moved = float((shares - reference.class_shares).abs().sum() / 2)
             drifted["class_share_distance"] = Estimate(moved)
@@ -135,6 +142,18 @@ class Metrics:
             yield
         except Undefined as reason:
             self.undefined |= {name: str(reason) for name in names if name not in self.estimates}
+
+    def _keep_to_the_top_label(self) -> None:
+        """Give what was measured of a lone confidence its own names."""
+        if not self._score_spec.is_top_label:
+            return
+        for name in _OF_ALL_CLASSES:
+            found, reason = self.estimates.pop(name, None), self.undefined.get(name, NO_LABELS)
+            self.undefined[name] = ONLY_THE_TOP_LABEL
+            if name in _OF_ALL_CLASSES[:3] and found is None:
+                self.undefined[f"{name}_top_label"] = reason
+            elif name in _OF_ALL_CLASSES[:3] and found is not None:
+                self.estimates[f"{name}_top_label"] = found
 
     def _count(self, summary: Summary) -> None:
         binary = self._score_spec.binary
@@ -233,7 +252,7 @@ class Metrics:
         self.estimates["ece_noise_floor"] = Estimate(ece.noise_floor(outcomes.bins, cells))
 
     def _fits(self, cells: Cells) -> None:
-        binary = self._score_spec.binary
+        binary = self._score_spec.has_one_score
         with self._defining("intercept_in_the_large"):
             self.estimates["intercept_in_the_large"] = fit_shift(cells)
         with self._defining("slope", "intercept", *(["temperature"] if binary else [])):

@@ -13,6 +13,7 @@ from calibmon.serving.correction import Correction
 from calibmon.serving.promise import Promise
 from calibmon.stats.arrays import Array, free_bytes, to_tensor
 from calibmon.stats.classes import Label
+from calibmon.stats.top_label import OUTCOMES
 
 Output = Literal["probabilities", "logits"]
 Sum = TypeVar("Sum")
@@ -46,7 +47,17 @@ class ScoreSpec:
 
     @property
     def binary(self) -> bool:
+        """Say whether the model has two classes, of which one is the positive one."""
+        return self.has_one_score and not self.is_top_label
+
+    @property
+    def has_one_score(self) -> bool:
         return self.positive is not None
+
+    @property
+    def is_top_label(self) -> bool:
+        """Say whether the one score is the confidence in a chosen label."""
+        return self.classes == OUTCOMES
 
     @property
     def event(self) -> str:

@@ -74,12 +74,9 @@ class Report:
 
     @property
     def positive(self) -> object:
-        """The positive class; None with more than two classes."""
-        return (
-            None
-            if self.score_spec.positive is None
-            else self.score_spec.classes[self.score_spec.positive]
-        )
+        """The positive class; None unless there are two classes."""
+        spec = self.score_spec
+        return spec.classes[spec.positive or 0] if spec.binary else None
 
     @property
     def per_class(self) -> pd.DataFrame | None:

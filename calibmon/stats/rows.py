@@ -55,7 +55,7 @@ class Rows:
 
 
 def describe_rows(predictions: Predictions) -> Rows:
-    describe = _binary_rows if predictions.score_spec.binary else _multiclass_rows
+    describe = _binary_rows if predictions.score_spec.has_one_score else _multiclass_rows
     return describe(predictions.scores, predictions.score_spec)
 
 
@@ -107,7 +107,7 @@ def logits_of(scores: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
 
 
 def log_losses(rows: Rows, labels: torch.Tensor, score_spec: ScoreSpec) -> torch.Tensor:
-    if score_spec.binary:
+    if score_spec.has_one_score:
         log_odds, happened = rows.event.log_odds[:, 0], rows.happened(labels, score_spec)
         return softplus(torch.where(happened, -log_odds, log_odds), threshold=40)
     log_probability = logits_of(rows.scores.gather(1, labels.clamp(min=0)[:, None]), score_spec)
@@ -147,9 +147,12 @@ def _binary_rows(given: torch.Tensor, score_spec: ScoreSpec) -> Rows:
         clipped = (score == 0) | (score == 1)
     if scored_class != score_spec.positive:
         probability, log_odds, rank = 1 - probability, -log_odds, -rank
+    event = Forecasts(probability[:, None], log_odds[:, None], rank[:, None])
+    if score_spec.is_top_label:  # The model stands by its label, however low its confidence.
+        return Rows(given, event, torch.ones_like(clipped).long(), probability, log_odds, clipped)
     return Rows(
         scores=given,
-        event=Forecasts(probability[:, None], log_odds[:, None], rank[:, None]),
+        event=event,
         predicted=(log_odds > 0 if score_spec.positive == 1 else log_odds < 0).long(),
         confidence=torch.maximum(probability, 1 - probability),
         confidence_log_odds=log_odds.abs(),

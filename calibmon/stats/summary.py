@@ -158,6 +158,8 @@ def _summarise_outcomes(block: Predictions, rows: Rows, options: Options) -> Out
         brier = residual**2
         confidence = torch.maximum(snapped, 1 - snapped)
         top_label_bins = Bins.of(confidence, correct[:, None], weights, bins)
+    elif block.score_spec.is_top_label:
+        brier = residual**2
     else:
         class_histogram, class_bins, brier = sum_classes(block, rows, labels, given_weights, bins)
     values = {

@@ -39,7 +39,7 @@ def find_temperature(predictions: Predictions) -> Estimate:
     known = predictions.with_known_labels()
     if len(known) < 2:
         raise Undefined("there are fewer than two labelled rows")
-    if known.score_spec.binary:
+    if known.score_spec.has_one_score:
         cells = event_cells(known)
         return binary_temperature(cells, fit_line(cells))
     return multiclass_temperature(known)

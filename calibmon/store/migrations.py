@@ -11,7 +11,7 @@ from calibmon.store import schema
 
 Fields = dict[str, Any]
 
-# Format 1 stored only the settings that differed from these. The last three did not exist.
+# Format 1 stored only the settings that differed from these. The last few did not exist.
 _SETTINGS_OF_FORMAT_1: Fields = {
     **{name: [] for name in ("scores", "features", "slice", "classes", "threshold")},
     **{name: [] for name in ("image_mean", "image_std")},
@@ -30,7 +30,7 @@ _SETTINGS_OF_FORMAT_1: Fields = {
     "holdout": 0.5,
     "beta": 1.0,
     "alias": "champion",
-    "params": None,
+    **dict.fromkeys(("params", "predicted", "confidence")),
     "label_delay": None,
     "selective_labels": False,
 }

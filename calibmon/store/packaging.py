@@ -21,6 +21,7 @@ from calibmon.serving.flavours.base import Flavour
 from calibmon.serving.mlflow_internals import copy_type_hint_mark
 from calibmon.serving.model import BASE_FOLDER, PROFILE_FILE, output_parameter, write_correction
 from calibmon.serving.novelty import Profile
+from calibmon.serving.parts import has_steps_beyond
 from calibmon.serving.promise import Promise
 from calibmon.serving.usage import Usage
 from calibmon.store.models import MARK, LoadedModel
@@ -77,11 +78,11 @@ def _signature(flavour: Flavour, original: Model) -> ModelSignature:
         original.get_input_schema(),
         ParamSpec(output_parameter(flavour), "string", "original"),
     )
-    if inputs is not None and not inputs.is_tensor_spec():
+    # A step of the user's own may make the categories, and rely on the signature's types.
+    is_plain = not has_steps_beyond(flavour.raw, ("sklearn", "xgboost", "lightgbm"))
+    if inputs is not None and not inputs.is_tensor_spec() and flavour.raw is not None and is_plain:
         # MLflow refuses pandas' category type for every column type but this one.
-        categorical = (
-            set(map(name_key, flavour.category_columns)) if flavour.raw is not None else ()
-        )
+        categorical = set(map(name_key, flavour.category_columns))
         inputs = Schema(
             [
                 ColSpec(AnyType(), spec.name, spec.required)

@@ -58,7 +58,8 @@ def rehearse(saved: Path, correction: Correction, scorer: Scorer, sample: Sample
             _compare(form, call, count, inner.base, version)
         if flavour.raw is not None and flavour.category_columns:
             # MLflow cannot serve the original at all, but its version has to take these rows.
-            _answer("rows with categories", lambda model: model.predict(rows.copy()), version)
+            plain = rows.apply(without_categories)
+            _answer("categories as text", lambda model: model.predict(plain), version)
 
 
 def _complete_rows(features: pd.DataFrame) -> pd.DataFrame:
@@ -123,9 +124,7 @@ def _answer(form: str, call: Call, version: Any) -> Any:
     try:
         return call(version)
     except Exception as error:  # It runs the user's model.
-        raise Refused(
-            f"The version fails on {form}, which the original takes: {_cause(error)}"
-        ) from error
+        raise Refused(f"The version fails on {form}: {_cause(error)}") from error
 
 
 def _outline(answer: Any) -> Any:

@@ -49,7 +49,7 @@ def run_evaluation(
 ) -> EvaluationResult:
     frame, given = _frame_and_settings(model, dataset, config, labelled)
     if predictions is not None:
-        given.setdefault("scores", predictions)
+        _name_predictions(given, predictions)
     # With a model id, MLflow logs the returned metrics itself; without one, nobody else does.
     links = None if model_id else Links(None, dataset.name, dataset.digest)
     settings, against = parse_settings(given), None
@@ -113,12 +113,20 @@ def _frame_and_settings(
         given.setdefault("target", dataset.targets_name)
     if dataset.has_predictions:
         frame[dataset.predictions_name] = dataset.predictions_data
-        given.setdefault("scores", dataset.predictions_name)
-    if model is None and "scores" not in given and "monitor" not in given:
+        _name_predictions(given, dataset.predictions_name)
+    if model is None and not given.keys() & {"scores", "confidence", "monitor"}:
         raise CalibmonError(
             "Give mlflow.evaluate a model, or name the column of saved scores in `predictions`."
         )
     return frame, given
+
+
+def _name_predictions(given: dict[str, Any], column: str) -> None:
+    """Take `predictions` for the scores, or for a label or confidence that is not yet named."""
+    if not given.keys() & {"predicted", "confidence"}:
+        given.setdefault("scores", column)
+    elif column not in (given.get("predicted"), given.get("confidence")):
+        given.setdefault("confidence" if "predicted" in given else "predicted", column)
 
 
 def _tell_of_cut_spark_data(run: Run, dataset: Any, rows: int) -> None:

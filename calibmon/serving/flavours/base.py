@@ -19,6 +19,7 @@ from ..answers import (
     correct_other_answer,
     find_scores,
     like,
+    part_called,
 )
 from ..column_records import ColumnRecord, column_records
 from ..correction import Array, Correction
@@ -42,6 +43,7 @@ class Scored:
     names: list[Any] = field(default_factory=list)  # of the score columns; maybe the classes
     hidden: Array | None = None  # the last hidden layer, where asked for and within reach
     cut_texts: int = 0  # that are too long for the served model, and were scored by their start
+    predicted: Array | None = None  # the chosen labels, where the one score is the confidence
 
 
 def row_count(data: Any) -> int:
@@ -192,12 +194,13 @@ class Flavour:
     def score(self, data: Any, hidden: bool = False) -> Scored:
         params = {"params": self.usage.params} if self.usage.params else {}
 
-        def find_in_answer(rows: Any) -> Found:
+        def read_answer(rows: Any) -> Scored:
             answer = _in_order_of(data, self.model.predict(rows, **params))
-            return self.find(answer, row_count(data))
+            found, key = self.find(answer, row_count(data)), self.usage.label_key
+            chosen = None if key is None else part_called(answer, key)
+            return Scored(found.scores, found.output, found.names, predicted=chosen)
 
-        found = self.call(find_in_answer, data)
-        return Scored(found.scores, found.output, found.names)
+        return self.call(read_answer, data)
 
     def answer(self, data: Any, params: dict[str, Any]) -> Any:
         """What the model itself answers. The caller has enforced the signature."""
@@ -226,7 +229,8 @@ class Flavour:
     def label_spellings(self, correction: Correction) -> Spellings:
         """List the ways to write the labels that follow a correction. Those of a threshold stay."""
         usual = [self.usage.labels, correction.classes, range(len(correction.classes))]
-        return [] if self.usage.has_own_threshold else [own for own in usual if own]
+        stay = self.usage.has_own_threshold or self.usage.label_key is not None
+        return [] if stay else [own for own in usual if own]
 
     def corrected_labels(self, data: Any, params: dict[str, Any], correction: Correction) -> Any:
         """For a model that answers with labels."""
