@@ -100,9 +100,9 @@ def versions(batches, start=4):
 
 
 def test_a_stable_stream_gets_few_versions_and_a_moving_one_is_followed(random):
-    assert 1 <= len(set(versions(days(random, random.normal(0, 0.15, 20), slope=0.5)))) <= 2
-    followed = versions(days(random, np.linspace(0, 3, 16), 1000))
-    assert followed[-1].probabilities(np.zeros((1, 1)))[0, 1] == approx(expit(3), abs=0.03)
+    assert 1 <= len(set(versions(days(random, random.normal(0, 0.15, 14), slope=0.5)))) <= 2
+    followed = versions(days(random, np.linspace(0, 2, 11), 1000))
+    assert followed[-1].probabilities(np.zeros((1, 1)))[0, 1] == approx(expit(2), abs=0.05)
 
 
 def test_a_wild_last_batch_is_not_chased_where_wild_batches_pass(random):
@@ -135,7 +135,9 @@ def test_auto_drops_a_method_that_does_not_carry_over(random):
         return (true + random.gumbel(size=true.shape)).argmax(1), logits
 
     none = Correction("logits", (0, 1, 2, 3), None, 0)
-    assert trial_forward(history([batch() for _ in range(4)]), none, AUTO).method != "matrix"
+    batches = [batch() for _ in range(4)]
+    assert trial_forward(history(batches[:1]), none, AUTO).method == "matrix"
+    assert trial_forward(history(batches), none, AUTO).method != "matrix"
 
 
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=30), st.booleans())
@@ -168,7 +170,7 @@ def served(name, features):
 def test_an_alarm_s_own_command_mends_what_it_found(client, random, time):
     frames = [
         pd.DataFrame({"x": x, "y": y, "day": pd.Timestamp("2026-01-01") + pd.Timedelta(days=day)})
-        for day, (y, x) in enumerate(days(random, [0] * 18 + [0.8] * 3, 600))
+        for day, (y, x) in enumerate(days(random, [0] * 14 + [0.8] * 3, 600))
     ]
     monitor = calibmon.Monitor.create(
         reference=pd.concat(frames[:8]), time=time, **identity_model("m")

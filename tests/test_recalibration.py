@@ -19,6 +19,7 @@ from sklearn.metrics import recall_score, roc_curve
 from calibmon.errors import Refused
 from calibmon.recalibration.judging import try_correction
 from calibmon.recalibration.split import split_rows
+from calibmon.recalibration.trial import trial_on
 from calibmon.serving.correction import Correction
 from calibmon.settings import parse_settings
 from calibmon.stats.grouping import as_groups
@@ -78,6 +79,30 @@ def test_a_refusal_names_the_method_that_would_have_helped(random):
     found = binary_trial(random, 1, 0.5, 3000, mean=0)
     assert not found.proved
     assert "intercept would have helped" in found.reason
+
+
+def test_a_gain_that_is_clear_but_tiny_is_refused(random):
+    found = binary_trial(random, 0.95, 0, 400_000, resamples=0)
+    assert found.gain.low > 0 and not found.proved and "that would matter" in found.reason
+
+
+def test_a_fault_that_is_left_names_the_method_that_removes_it(random):
+    x = random.normal(0, 2, 20_000)
+    labels = (random.random(len(x)) < expit(np.where(x < 0, x, x / 4))).astype(int)
+    line, spline = (trial(predictions(labels, x), method=name) for name in ("platt", "spline"))
+    assert (line.proved, line.after.diagnosis.verdict) == (True, "bent")
+    assert "spline removes that" in line.reason and line.reason.endswith("--method spline")
+    assert "verdict is 'calibrated'" in spline.reason and spline.better_method is None
+
+
+def test_auto_chooses_without_the_judging_rows(random):
+    labels, p = binary(random, 4000, 0.5)
+    rows, none = predictions(labels, logit(p)), Correction("logits", (0, 1), 1, 0)
+    split = split_rows(rows, None, 0.5, 0)
+    other = labels.copy()
+    other[split.judging] = 1
+    one, two = (trial_on(split, predictions(y, logit(p)), none, "auto") for y in (labels, other))
+    assert one.correction == two.correction
 
 
 def test_swapped_classes_are_not_corrected(random):

@@ -10,7 +10,7 @@ from calibmon.stats.predictions import Predictions
 
 _LEAST_ROWS = 200  # in a period, if that leaves four
 _MOST_STEPS, _LEAST_STEPS = 40, 3
-_REPLAYED_SCORES = 2**21  # Each step fits on all the scores of a model with many classes.
+_REPLAYED_SCORES = 2**23  # Each step fits on all the scores of a model with many classes.
 
 
 @dataclass(frozen=True)

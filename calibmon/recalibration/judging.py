@@ -40,11 +40,16 @@ def try_correction(
 ) -> HoldoutEvaluation:
     """`rows` hold uncorrected scores and known labels; `current` is the correction in use."""
     split = split_rows(rows, times, settings.holdout, settings.seed)
-    return judge(trial_on(split, rows, current, settings.method), rows, current, settings)
+    trial = trial_on(split, rows, current, settings.method)
+    return judge(trial, rows, current, settings, rows_were_given=True)
 
 
 def judge(
-    trial: Trial, rows: Predictions, current: Correction, settings: Settings
+    trial: Trial,
+    rows: Predictions,
+    current: Correction,
+    settings: Settings,
+    rows_were_given: bool = False,
 ) -> HoldoutEvaluation:
     def measured(predictions: Predictions) -> Report:
         return measure(replace(predictions, slices={}, novelty=None), Options.of(settings))
@@ -65,9 +70,10 @@ def judge(
         better = None
     if better is not None:
         does = "removes that" if removes_it else "does better"
+        options = ". With the same other options" if rows_were_given else ""
         reason += (
             f" The method {better} {does if proved else 'would have helped'}, with a gain of "
-            f"{gains[better].value:.4f}: calibmon recalibrate --method {better}"
+            f"{gains[better].value:.4f}{options}: calibmon recalibrate --method {better}"
         )
     elif proved and _has_fault(after):
         reason += " No other method removes that on these rows."
