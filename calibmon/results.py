@@ -210,6 +210,8 @@ class Recalibration(Result):
     after: dict[str, float]
     reason: str
     accept_threshold: float | None = None  # with `max_error`
+    verdict: str | None = None  # the corrected model's, on the held-out rows
+    better_method: str | None = None  # one that removes what is left, or would have helped
 
 
 @dataclass(frozen=True)

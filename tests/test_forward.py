@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import calibmon
-from calibmon.recalibration.forward import trial_forward
+from calibmon.recalibration.forward import _cross_fitted, trial_forward
 from calibmon.recalibration.history import Course, History
 from calibmon.recalibration.judging import judge
 from calibmon.serving.correction import Correction
@@ -222,3 +222,14 @@ def test_foreign_rows_teach_nothing_until_they_are_acknowledged(monitor):
     assert without["temperature"] == usual and "foreign.csv" in without["reason"]
     cli("acknowledge --kind ood")
     assert cli("recalibrate").one["temperature"] > 1.5 * usual
+
+
+def test_few_rows_since_a_change_all_judge_but_never_their_own_fit(random):
+    past = history(days(random, [0] * 6 + [0.3] * 2, 100), changed_at=6)
+    asked = Settings(method="intercept")
+    trial = _cross_fitted(trial_forward(past, NONE, asked), past.since(6), NONE, asked)
+    assert sorted(trial.split.judging) == list(range(600, 800))
+    for own, correction in trial.folds:
+        others = past.rows.take(np.setdiff1d(trial.split.judging, own))
+        mean = correction.probabilities(others.scores.numpy())[:, 1].mean()
+        assert mean == approx(others.labels.mean(), abs=1e-4)

@@ -171,6 +171,7 @@ def test_recalibrate_registers_and_moves_no_users_alias(client, monitor, lender)
         "temperature",
     )
     assert line["after"]["ece"] < line["before"]["ece"] / 2
+    assert (line["verdict"], line["better_method"]) == ("calibrated", None)
     assert line["after"]["accuracy"] == line["before"]["accuracy"]
     assert client.get_registered_model("loans").aliases == {"champion": 1, "calibrated": 2}
     rows = loans(200, seed=3)

@@ -154,13 +154,13 @@ def correct(
         )
         return result, Publication(as_markdown(refused), params=rows.provenance, links=links)
     evaluation, version, headline = learnt.evaluation, None, "Nothing was registered"
-    reason = " ".join(filter(None, [evaluation.reason, rows.note]))
+    reason = " ".join(filter(None, [rows.note, evaluation.reason]))
     # A new threshold is worth a version even where the scores are best left as they are.
     correction = evaluation.correction if evaluation.proved else rows.output_spec.correction
     promising = _promising(rows, learnt, correction, settings)
     acceptance = promising.acceptance if promising else None
     if acceptance is not None:
-        reason = f"{reason} {acceptance_sentence(acceptance)}"
+        reason = f"{acceptance_sentence(acceptance)} {reason}"  # A command may end the reason.
     try:
         if evaluation.proved or (promising and promising.is_needed):
             promise = acceptance.promise if acceptance else None
@@ -197,6 +197,8 @@ def correct(
         after=sides["after"],
         reason=reason,
         accept_threshold=metrics.get("fitted_accept_threshold"),
+        verdict=evaluation.after.diagnosis.verdict if evaluation.after.diagnosis else None,
+        better_method=evaluation.better_method,
         describe=lambda: document,
     )
     return result, Publication(

@@ -12,7 +12,7 @@ from calibmon.recalibration.fitting import calibrator_for, fit_or_refuse
 from calibmon.recalibration.gate import least_gain
 from calibmon.recalibration.history import History
 from calibmon.recalibration.replay import Replay
-from calibmon.recalibration.split import Split, split_rows
+from calibmon.recalibration.split import Split, fold_numbers, split_rows
 from calibmon.recalibration.trial import Trial, gate_of, trial_on
 from calibmon.recalibration.weighting import FASTEST, NO_DECAY
 from calibmon.serving.correction import Correction, log_softmax
@@ -21,6 +21,7 @@ from calibmon.stats.corrected import corrected
 from calibmon.stats.predictions import Predictions
 
 _JUDGED_PERIODS = 26
+_FEW_ROWS, _FOLDS = 1000, 10
 _TYPICAL_SHARE = 2 / 3  # of the weight
 # With late labels, a change must promise this many times what following the newest rows has cost.
 _STARK = 4
@@ -30,24 +31,49 @@ _CAUTION = 1.5**2
 
 def trial_forward(history: History, current: Correction, settings: Settings) -> Trial:
     """Learn from the rows since an alarm's change if that proves itself, and else from all."""
-    changed_at, whole = history.course.changed_at, None
-    if changed_at is not None and 0 < (later := history.since(changed_at)).first < len(
-        history.rows
-    ):
-        with suppress(Refused):
-            trial, _ = _trial(later, current, settings)
+    later = history.since(history.course.changed_at or 0)
+    if not 0 < later.first < len(history.rows):
+        return _trial(history, current, settings)[0]
+    with suppress(Refused):
+        trial, _ = _trial(later, current, settings)
+        gate = gate_of(trial, history.rows)
+        if not gate.passes(gate.own) and len(history.rows) - later.first <= _FEW_ROWS:
+            trial = _cross_fitted(trial, later, current, settings)
             gate = gate_of(trial, history.rows)
-            if trial.objection or not gate.passes(gate.own):
-                # A method that cannot mend the change must not make do with the older rows.
-                if any(map(gate.passes, gate.by_method.values())):
-                    return trial
-            elif not history.pending:
-                return trial
-            else:
-                whole, replay = _trial(history, current, settings)
-                if replay is None or gate.gain(gate.own).value > _STARK * _chasing(replay, later):
-                    return trial
-    return whole or _trial(history, current, settings)[0]
+        is_proved = gate.passes(gate.own) and not trial.objection
+        if is_proved and history.pending:
+            whole, replay = _trial(history, current, settings)
+            cost = 0 if replay is None else _chasing(replay, later)
+            return trial if gate.gain(gate.own).value > _STARK * cost else whole
+        # A method that cannot mend the change, where another can, must not turn to older rows.
+        if is_proved or any(map(gate.passes, gate.by_method.values())):
+            return trial
+    return _trial(history, current, settings)[0]
+
+
+def _cross_fitted(trial: Trial, later: History, current: Correction, settings: Settings) -> Trial:
+    """Judge on every row since a change, where the alarm's rows are too few to spare the first."""
+    rows, own = later.rows, np.arange(later.first, len(later.rows))
+    fold = fold_numbers(rows.take(own), _FOLDS)
+    splits = [Split(own[fold != at], own[fold == at], "") for at in np.unique(fold)]
+    if len(splits) < 2:
+        return trial
+    parts = [trial_on(split, rows, current, settings.method) for split in splits]
+    description = (
+        f"{_since(later)}all {len(own):,} judge in {len(parts)} parts, each under a fit on the "
+        "others, and then fit the correction"
+    )
+    return replace(
+        trial,
+        split=Split(own, np.concatenate([split.judging for split in splits]), description),
+        folds=[each for part in parts for each in part.folds],
+        by_method={
+            name: [each for part in parts for each in part.by_method.get(name, part.kept)]
+            for name in trial.by_method
+        },
+        kept=[each for part in parts for each in part.kept],
+        compared_with=None,
+    )
 
 
 def _chasing(replay: Replay, later: History) -> float:

@@ -51,11 +51,21 @@ def split_rows(predictions: Predictions, times: Array | None, holdout: float, se
     return Split(fitting, judging, description)
 
 
+def fold_numbers(predictions: Predictions, count: int) -> Array:
+    """Deal out the rows at random, or their clusters in turn."""
+    if predictions.clusters is not None:
+        return np.unique(predictions.clusters, return_inverse=True)[1] % count
+    return np.argsort(np.random.default_rng(0).permutation(_by_score(predictions))) % count
+
+
 def _random_rows(predictions: Predictions, holdout: float, random: np.random.Generator) -> Array:
-    # Sorting first makes the split independent of the order of the rows.
+    judges = np.zeros(len(predictions), dtype=bool)
+    judges[random.permutation(_by_score(predictions))[: round(holdout * len(judges))]] = True
+    return judges
+
+
+def _by_score(predictions: Predictions) -> Array:
+    """Return an order of the rows that does not depend on the one in which they came."""
     scores = predictions.scores
     fingerprint = to_array(scores[:, -1].to(torch.float64) + 2 * scores.amax(1))
-    order = np.lexsort([predictions.weight_array(), predictions.labels, fingerprint])
-    judges = np.zeros(len(order), dtype=bool)
-    judges[random.permutation(order)[: round(holdout * len(order))]] = True
-    return judges
+    return np.lexsort([predictions.weight_array(), predictions.labels, fingerprint])
