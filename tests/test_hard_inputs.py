@@ -252,6 +252,12 @@ def test_score_columns_are_matched_by_name(client, random, columns, classes):
     )
 
 
+def test_one_is_positive_in_either_column(random):
+    labels, p = binary(random, 300)
+    report = calibmon.assess(labels, probabilities=pd.DataFrame({"prob_1": p, "prob_0": 1 - p}))
+    assert report.metrics == approx(through_python(labels, p)[0])
+
+
 def test_a_single_column_is_matched_by_name(client, random):
     labels, p = binary(random, 300)
     frame = pd.DataFrame({"p_fraud": p, "outcome": np.array(["ok", "fraud"])[labels]})

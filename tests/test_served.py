@@ -196,6 +196,17 @@ def test_a_text_file_gives_the_types_of_training(client, name):
     assert from_csv(frame).one["metrics"]["brier"] == brier(frame, risk)
 
 
+def test_a_text_file_gets_the_references_category_type(client):
+    model = using(lambda rows: np.c_[rows["net income"], rows["branch"].cat.codes])()
+    log_sklearn(model.fit(typed(TRAINING), OUTCOMES), None, "m")
+    frame = labelled(typed(ROWS), risk := model.predict_proba(typed(ROWS))[:, 1])
+    monitor = calibmon.Monitor.create(
+        model="models:/m/1", reference=frame[:400], target="outcome", **QUICK
+    )
+    (batch := frame[400:].query("branch != 5")).to_csv("batch.csv", index=False)
+    assert monitor.watch("batch.csv")[0].metrics["brier"] == brier(batch, risk[batch.index])
+
+
 def test_a_dict_vectorizer(client):
     model = make_pipeline(DictVectorizer(), LogisticRegression())
     log_sklearn(model.fit(TRAINING.to_dict("records"), OUTCOMES), None, "m")
@@ -378,6 +389,13 @@ def custom_answers():
             lambda answer: from_top(*pd.DataFrame([own[0] for own in answer]).T.to_numpy()).astype(
                 float
             ),
+        ),
+        "nests its labels": (
+            lambda rows: {"predictions": [{"label": int(p > 0.5), "score": p} for p in risk(rows)]},
+            lambda answer: [
+                own["score"] * (own["label"] == (own["score"] > 0.5))
+                for own in answer["predictions"]
+            ],
         ),
         "ranks arrays": (
             ranked_arrays,

@@ -307,7 +307,8 @@ def _refuse_top_label_confidence(score: Array, others: list[Any]) -> None:
 def _update_rest(answer: Any, found: Found, correction: Correction, labels: Spellings) -> Any:
     """Labels, confidences and second spellings of the scores, recognised by their values."""
     parts = parts_of(answer)
-    if all(key in found.names for key in parts):
+    nested = [key for key, part in parts.items() if _is_records(part) and not output_in_name(key)]
+    if not nested and all(key in found.names for key in parts):
         return answer
     before, after = (
         correction.uncorrected_logits(found.scores),
@@ -317,9 +318,9 @@ def _update_rest(answer: Any, found: Found, correction: Correction, labels: Spel
         correction.output, correction.classes, correction.positive, correction.epsilon
     )
     confidence = uncorrected.probabilities(found.scores).max(1)
-    changed = {}
+    changed = {key: _with_rest_updated(parts[key], found, correction, labels) for key in nested}
     for key, part in parts.items():
-        if key in found.names:
+        if key in found.names or key in nested:
             continue
         if (other := find_scores(part, len(before))) is None:
             changed[key] = relabel(part, before.argmax(1), after.argmax(1), labels)

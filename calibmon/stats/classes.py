@@ -124,7 +124,9 @@ def settle_classes(
             "Name each class once, in the order of the score columns."
         )
     if positive is None:
-        return replace(found, positive=1 if count == 2 else None)
+        # Whichever comes first, 1 is the positive class beside 0, as yes is beside no.
+        is_first = columns == 2 and list(map(spelling_key, found.names)) == ["1", "0"]
+        return replace(found, positive=int(not is_first) if count == 2 else None)
     index = Spellings(found.names).find(positive)
     index = Spellings(found.aliases).find(positive) if index is None else index
     if index is None:

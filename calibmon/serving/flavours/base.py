@@ -23,7 +23,14 @@ from ..answers import (
 )
 from ..column_records import ColumnRecord, column_records
 from ..correction import Array, Correction
-from ..frames import as_in_signature, columns_named, in_reference_order, with_columns, without_zones
+from ..frames import (
+    as_in_signature,
+    category_text,
+    columns_named,
+    in_reference_order,
+    with_columns,
+    without_zones,
+)
 from ..mlflow_internals import implementation_of, python_model_of
 from ..padding import with_padding_filled
 from ..usage import Usage
@@ -146,14 +153,22 @@ class Flavour:
             return {self.tensors[0].name: array} if self.tensors and self.tensors[0].name else array
         if self.schema is not None:
             return as_in_signature(data, self.schema)
-        ordered = {str(name): name for name in data if str(name) in self.usage.categories}
-        return with_columns(
-            data,
-            {
-                name: in_reference_order(data[name], self.usage.categories[text])
-                for text, name in ordered.items()
-            },
-        )
+        return self.with_reference_categories(data)
+
+    def with_reference_categories(self, data: pd.DataFrame) -> pd.DataFrame:
+        """Give columns the category type that the reference has. New categories come last."""
+        changed = {}
+        for name in data.columns:
+            if (known := self.usage.categories.get(str(name))) is None:
+                continue
+            own = set(map(category_text, data[name].dropna().unique()))
+            wanted = [*known, *sorted(own.difference(known))]
+            is_ready = data[name].dtype == "category" and wanted == list(
+                map(category_text, data[name].cat.categories)
+            )
+            if not is_ready:
+                changed[name] = in_reference_order(data[name], wanted)
+        return with_columns(data, changed)
 
     def forms(self) -> list[Form]:
         """List the ways to prepare a frame, likeliest first, where the model does not say which."""

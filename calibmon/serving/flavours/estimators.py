@@ -99,7 +99,7 @@ class Estimator(Flavour):
 
     def _as_encoded(self, data: pd.DataFrame) -> pd.DataFrame:
         """An encoder tells None from NaN, and True from 1.0."""
-        changed = {}
+        data, changed = self.with_reference_categories(data), {}
         for name in data.columns:
             record = self.column_records.get(str(name))
             known = (record.categories or []) if record and not record.is_category_type else []
