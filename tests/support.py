@@ -19,6 +19,7 @@ import psutil
 import pytest
 import requests
 from click.testing import CliRunner
+from mlflow.cli import gc
 from scipy.special import expit
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
@@ -191,8 +192,8 @@ def delete_for_good(*run_ids):
     for run_id in run_ids:
         mlflow.MlflowClient().delete_run(run_id)
     uri = mlflow.get_tracking_uri()
-    command = [PROGRAMS / "mlflow", "gc", "--backend-store-uri", uri, "--tracking-uri", uri]
-    subprocess.run(command, check=True, capture_output=True)
+    arguments = ["--backend-store-uri", uri, "--tracking-uri", uri]
+    assert CliRunner().invoke(gc, arguments, catch_exceptions=False).exit_code == 0
 
 
 def free_port():

@@ -9,12 +9,13 @@ from calibmon.errors import CalibmonError
 from calibmon.monitor.new_files import NewFiles, new_files
 from calibmon.state.batch import Outcome
 from calibmon.state.events import Action, Cleared, Event, EventKind, State
-from calibmon.store.formats import EVENT_FILE
+from calibmon.store.formats import BASELINE_FILE, EVENT_FILE, LASTING_FILES
 from calibmon.store.ledger import Ledger
 from calibmon.store.runs import Run, login_name
 
 _LOGGED = ("reference", "withdrawal", "promotion", "rollback", "acknowledgement")
 _LOGGED_ACTIONS = 200
+_LASTING = {"reference": (BASELINE_FILE, EVENT_FILE), "promotion": LASTING_FILES}
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Draft:
             outcome=outcome,
         )
         self.files.add(self.files.own(EVENT_FILE), event)
+        stored = self.ledger.files
+        for file in map(self.files.own, _LASTING.get(self.kind, (EVENT_FILE,))):
+            with stored.fetched(file) as path:
+                self.files.add_copy(stored.lasting_copy(file), path)
         for folder in self.files.folder.iterdir():
             self.ledger.files.upload(folder.name, folder)
         if self.ledger.commit(event):
@@ -83,7 +88,7 @@ def drafting(
     ledger: Ledger, head: Event | None, kind: EventKind, name: str, key: str
 ) -> Iterator[Draft]:
     """Give a draft, and clear its run away if it was refused or lost a race."""
-    run = ledger.begin(kind, name, key)
+    run = ledger.begin(kind, name, key, head.run_id if head else "")
     with new_files(ledger.files, run.id) as files, ledger.unless_overtaken(run):
         draft = Draft(ledger, head, kind, name, key, run, files)
         try:

@@ -20,7 +20,7 @@ from calibmon.settings import FIXED, Settings, parse_settings
 from calibmon.state.baseline import Baseline, LoadedBaseline
 from calibmon.state.events import Event, EventKind, State
 from calibmon.stats.classes import Spellings
-from calibmon.store import models
+from calibmon.store import models, registry
 from calibmon.store.ledger import Ledger
 from calibmon.store.models import LoadedModel
 from calibmon.store.tracking import connect
@@ -109,6 +109,11 @@ class OpenMonitor:
         settings = self.settings(run_id)
         if (key := (run_id, settings.device, settings.chunk_rows)) not in self._loaded.models:
             ref = self.baseline(run_id).model
+            if ref and registry.is_deleted(self.client, ref):
+                cure = "calibmon init --replace --model URI --reference FILE"
+                if self.baseline(run_id).promotion is not None:
+                    cure = f"calibmon rollback, or {cure}"
+                raise CalibmonError(f"The monitor's model {ref} has been deleted. To go on: {cure}")
             model = models.load_same(self.client, ref) if ref else None
             scorer = scorer_for(model, settings)
             scorer.use_columns(self.baseline(run_id).columns)

@@ -11,6 +11,7 @@ from calibmon.alarms.blaming import LABELLED_KINDS
 from calibmon.alarms.detector import Kind
 from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.incidents import AlarmState
+from calibmon.errors import Refused
 from calibmon.inputs.sources import Source
 from calibmon.monitor.open_monitor import OpenMonitor
 from calibmon.pipeline.baselines import measure_reference
@@ -111,13 +112,18 @@ class Successor:
     def _fetch_held_out(self, version: Version) -> str:
         """Write the version's held-out rows as records, and return their digest."""
         stored = "/".join(filter(None, [version.tags.get(registry.FOLDER_TAG), HELD_OUT_FILE]))
-        with self._monitor.files.fetched(FileRef(version.tags[registry.RUN_TAG], stored)) as path:
+        file = FileRef(version.tags[registry.RUN_TAG], stored)
+        with unless_gone(), self._monitor.files.fetched(file) as path:
             tables = read_tables(path)
             kept = (
                 own.select([c for c in own.column_names if c not in _NOVELTY]) for own in tables
             )
             write_tables(self._records.path, kept)
             return Source.of(path).digest
+        raise Refused(
+            f"The run that judged version {version.number} has been deleted for good, and a "
+            "promotion needs its rows. Run calibmon recalibrate for a new version."
+        )
 
     def _both_ways(
         self, state: State, alarms: AlarmState, alarm: Alarm

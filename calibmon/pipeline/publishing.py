@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pandas as pd
 
@@ -13,7 +14,15 @@ from calibmon.reports.wording import BatchReport, describe
 from calibmon.scoring.sample import Sample
 from calibmon.settings import Settings
 from calibmon.state.baseline import LoadedBaseline, ModelRef
-from calibmon.store.runs import DESCRIPTION, LONGEST_TAG, FileContents, Links, Run, table_tag
+from calibmon.store.runs import (
+    DESCRIPTION,
+    LONGEST_TAG,
+    FileContents,
+    Links,
+    Run,
+    table_tag,
+    with_or_without_model,
+)
 
 STATUS_TAG = "calibmon.status"
 FIRST_FOLDER = "calibmon"  # of the evaluations in a user's run
@@ -90,12 +99,20 @@ def publish(run: Run, publication: Publication, timestamp: int, revision: int = 
     """Log to a run of calibmon's own. Doing it again with the same `timestamp` doubles nothing."""
     if publication.files:
         run.log_files(publication.files)
-    if not revision and publication.links != Links():
-        run.log_inputs(publication.links)
-    if publication.metrics:
-        run.log_metrics(publication.metrics, timestamp, revision, publication.links)
+    with_or_without_model(
+        partial(_log_linked, run, publication, timestamp, revision), publication.links
+    )
     tags = {DESCRIPTION: publication.description} | table_tag(publication.files, {})
     run.log_facts(publication.params, tags | dict(publication.tags))
+
+
+def _log_linked(
+    run: Run, publication: Publication, timestamp: int, revision: int, links: Links
+) -> None:
+    if not revision and links != Links():
+        run.log_inputs(links)
+    if publication.metrics:
+        run.log_metrics(publication.metrics, timestamp, revision, links)
 
 
 def next_evaluation_folder(run: Run) -> str:

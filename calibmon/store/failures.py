@@ -97,6 +97,10 @@ def explain_failure(error: Exception) -> CalibmonError | None:
         return CalibmonError(
             "The artifact store did not accept the credentials. Check those of its bucket."
         )
+    if re.search(r"readonly database|read-only transaction|--read-only option", text):
+        return CalibmonError(f"The database {where} is read-only. Use one that can be written to.")
+    if re.search(r"out-of-date database schema|is in maintenance mode", text):
+        return CalibmonError(f"MLflow refuses the store {where}. {without_credentials(str(error))}")
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(text):
         return TrackingUnavailable(
             "A disk is full. Free some space and run the same command again."

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import platformdirs
 from cachetools import LRUCache
 
 from calibmon.causes.profile import InputProfile, fit_input_profile
+from calibmon.errors import CalibmonError
 from calibmon.scoring.sample import Sample
 from calibmon.scratch import scratch
 from calibmon.serving.novelty import Profile
@@ -22,6 +23,7 @@ from calibmon.state.baseline import Baseline, LoadedBaseline
 from calibmon.state.batch import FileRef
 from calibmon.stats.arrays import Array
 from calibmon.store import formats
+from calibmon.store.failures import unless_gone
 from calibmon.store.formats import Live
 from calibmon.store.runs import FileContents, Run
 
@@ -37,9 +39,24 @@ class MonitorFiles:
 
     def read(self, file: FileRef, kind: type[Live]) -> Live:
         if file not in self._read:
-            with self.fetched(file) as path:
+            with self._fetched_or_copy(file) as path:
                 self._read[file] = formats.read(path, kind)
         return self._read[file]
+
+    def lasting_copy(self, file: FileRef) -> FileRef:
+        """Name the copy of a file that the monitor's own run keeps."""
+        name = file.path.rpartition("/")[2]
+        return FileRef(self.root_id, f"{formats.CATALOGUE}/{file.run_id}/{name}")
+
+    @contextmanager
+    def _fetched_or_copy(self, file: FileRef) -> Iterator[Path]:
+        with ExitStack() as stack:
+            path = None
+            if file.path in formats.LASTING_FILES:
+                with unless_gone():
+                    path = stack.enter_context(self.fetched(file))
+                file = self.lasting_copy(file)
+            yield path or stack.enter_context(self.fetched(file))
 
     def remember(self, file: FileRef, value: Any) -> None:
         """Spare reading back a file that this process has just written."""
@@ -49,6 +66,16 @@ class MonitorFiles:
         return self.read(FileRef(run_id, formats.BASELINE_FILE), Baseline)
 
     def loaded_baseline(self, run_id: str) -> LoadedBaseline:
+        with unless_gone():
+            return self._loaded_baseline(run_id)
+        cure = "calibmon init --replace --reference FILE"
+        if self.baseline(run_id).promotion is not None:
+            cure = f"calibmon rollback, or {cure}"
+        raise CalibmonError(
+            f"The run with the monitor's reference rows has been deleted for good. To go on: {cure}"
+        )
+
+    def _loaded_baseline(self, run_id: str) -> LoadedBaseline:
         baseline, profile = self.baseline(run_id), None
         if baseline.has_profile:
             with self.fetched(FileRef(run_id, formats.PROFILE_FILE)) as path:

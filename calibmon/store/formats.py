@@ -28,6 +28,8 @@ INPUTS_FILE = "data/inputs.json.gz"
 PROFILE_FILE = "data/profile.npz"
 ROWS_FILE = "data/rows.parquet"
 SAMPLE_FILE = "data/sample.parquet"
+# The monitor's own run has a copy of these, since no command can do without them.
+LASTING_FILES = (BASELINE_FILE, EVENT_FILE, INHERITED_FILE)
 
 Live = TypeVar("Live")
 

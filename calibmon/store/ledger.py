@@ -3,6 +3,9 @@
 An event's run is prepared in full, and is then committed by one atomic write: the parameter
 `next` on the event before it, which MLflow lets only one writer set. A run that is never
 committed counts for nothing. A committed run is marked finished once it has been published.
+
+Users may delete any event's run for good. The monitor's own run then stands in for it: it has a
+copy of the event, and takes the parameter.
 """
 
 from collections.abc import Iterator
@@ -25,7 +28,7 @@ from calibmon.store.tracking import machine_lock
 
 _EXPERIMENT_PREFIX = "calibmon/"
 KIND, KEY = "calibmon.kind", "calibmon.key"
-_HEAD, _NEXT = "calibmon.head", "calibmon.next"
+_HEAD, _NEXT, _PREVIOUS = "calibmon.head", "calibmon.next", "calibmon.previous"
 
 
 class Ledger:
@@ -63,23 +66,33 @@ class Ledger:
 
     def head(self) -> tuple[Event | None, bool]:
         """Return the last event, and whether it has been published."""
-        try:
-            run = self._client.get_run(self._last.run_id if self._last else self.root.id)
-            if self._last is None and _HEAD in run.data.tags:
-                run = self._client.get_run(run.data.tags[_HEAD])
-            while _NEXT in run.data.params:
-                run = self._client.get_run(run.data.params[_NEXT])
-        except MlflowException as error:
-            if not is_missing(error):
-                raise
-            raise self._broken() from None
-        if run.info.lifecycle_stage != "active":  # the chain can only grow from an active run
-            self._client.restore_run(run.info.run_id)
-        if run.info.run_id == self.root.id:
+        run = self._run(self._last.run_id) if self._last else None
+        if run is None:
+            run = self._client.get_run(self.root.id)
+        run_id = run.data.tags.get(_HEAD, run.info.run_id)
+        run = run if run_id == run.info.run_id else self._run(run_id)
+        while later := run.data.params.get(_NEXT) if run else self._after_gone(run_id):
+            run_id, run = later, self._run(later)
+        if run and run.info.lifecycle_stage != "active":  # only an active run can be claimed
+            self._client.restore_run(run_id)
+        if run_id == self.root.id:
             return None, True
-        if self._last is None or self._last.run_id != run.info.run_id:
-            self._last = self.read(run.info.run_id)
-        return self._last, run.info.status == "FINISHED"
+        if self._last is None or self._last.run_id != run_id:
+            self._last = self.read(run_id)
+        return self._last, run is None or run.info.status == "FINISHED"
+
+    def _run(self, run_id: str) -> RunInfo | None:
+        with unless_gone():
+            return self._client.get_run(run_id)
+        return None
+
+    def _after_gone(self, run_id: str) -> str | None:
+        """Find the event after one whose run has been collected, and its parameters with it."""
+        if claimed := self.root.params_and_tags()[0].get(f"{_NEXT}.{run_id}"):
+            return claimed
+        condition = f"tags.`{_PREVIOUS}` = '{run_id}' AND attributes.status = 'FINISHED'"
+        found = self._client.search_runs([self.root.experiment_id], condition, ViewType.ALL, 1)
+        return found[0].info.run_id if found else None
 
     def read(self, run_id: str) -> Event:
         with unless_gone():
@@ -98,8 +111,9 @@ class Ledger:
                 if fields["format_version"] == 1:
                     yield fields
 
-    def begin(self, kind: str, name: str, key: str = "") -> Run:
+    def begin(self, kind: str, name: str, key: str = "", previous: str = "") -> Run:
         tags = {
+            _PREVIOUS: previous,
             KIND: kind,
             KEY: key,
             "calibmon.monitor": self.name,
@@ -109,7 +123,12 @@ class Ledger:
 
     def commit(self, event: Event) -> bool:
         """Commit an event whose files are in its run, and tell whether it was the first to try."""
-        committed = self.root.sibling(event.previous).claim(_NEXT, event.run_id)
+        try:
+            committed = self.root.sibling(event.previous).claim(_NEXT, event.run_id)
+        except MlflowException as error:
+            if not is_missing(error):
+                raise
+            committed = self.root.claim(f"{_NEXT}.{event.previous}", event.run_id)
         if committed:
             self._last = event
         return committed
@@ -156,6 +175,12 @@ class Ledger:
                 return
 
     def _broken(self) -> CalibmonError:
+        if (folder := self.root.local_folder()) is not None and not folder.exists():
+            return CalibmonError(
+                f"MLflow keeps the files of the monitor {self.name!r} in {folder}, which is not "
+                "there. If a folder was renamed or moved, move it back, or put a link to it in its "
+                "old place."
+            )
         return CalibmonError(
             f"A run of the monitor {self.name!r} is gone for good, or its artifacts are. Restore "
             "it from a backup, or start a monitor under another `name`."

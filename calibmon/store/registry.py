@@ -81,6 +81,13 @@ def version_numbered(client: MlflowClient, name: str, number: str) -> Version | 
     return Version.of(_unless_missing(client.get_model_version, name, number))
 
 
+def is_deleted(client: MlflowClient, model: ModelRef) -> bool:
+    """Tell that a model was named by a version that is no longer there."""
+    if model.name is None or model.version is None or model.uri != str(model):
+        return False
+    return version_numbered(client, model.name, model.version) is None
+
+
 def tag_version(client: MlflowClient, name: str, number: str, tag: str, value: str) -> None:
     client.set_model_version_tag(name, number, tag, value)
 

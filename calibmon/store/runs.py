@@ -5,8 +5,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from mlflow import MlflowClient
@@ -19,7 +19,7 @@ from mlflow.utils.uri import is_local_uri
 
 from calibmon.errors import CalibmonError, TrackingUnavailable
 from calibmon.scratch import scratch
-from calibmon.store.failures import is_missing, unless_gone
+from calibmon.store.failures import explain_failure, is_missing, unless_gone
 from calibmon.store.tracking import connect, quietly, run_link
 
 PREFIX = "calibmon/"
@@ -42,6 +42,16 @@ class Links:
 
 
 _NO_LINKS = Links()
+
+
+def with_or_without_model(log: Callable[[Links], None], links: Links) -> None:
+    """Do without the link to a model that is gone, or whose experiment the user cannot edit."""
+    try:
+        log(links)
+    except MlflowException as error:
+        if links.model_id is None or isinstance(explain_failure(error), TrackingUnavailable):
+            raise
+        log(replace(links, model_id=None))
 
 
 def login_name() -> str | None:
