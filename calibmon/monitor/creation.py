@@ -133,11 +133,12 @@ def _naming_what_is_kept(
 def _is_same(
     monitor: OpenMonitor, run_id: str, rows: ScoredRows, model: ModelRef | None, settings: Settings
 ) -> bool:
-    baseline = monitor.baseline(run_id)
+    baseline, run = monitor.baseline(run_id), monitor.ledger.root.sibling(run_id)
     return (
-        (baseline.model and baseline.model.uuid) == (model and model.uuid)
+        not run.is_deleted()
+        and (baseline.model and baseline.model.uuid) == (model and model.uuid)
         and _lasting(parse_settings(baseline.settings)) == _lasting(settings)
-        and monitor.ledger.root.sibling(run_id).param("data_digest") == rows.source.digest
+        and run.param("data_digest") == rows.source.digest
     )
 
 
