@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 export MLFLOW_DISABLE_TELEMETRY := true
 export MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR := false
 
-.PHONY: demo demo-flights test test-lowest test-deployment lint bench bench-statistics bench-gpu
+.PHONY: demo demo-flights test test-slow test-lowest test-deployment lint bench bench-statistics bench-gpu
 
 demo: $(VENV)/.installed
 	mkdir -p demo
@@ -18,7 +18,10 @@ demo-flights: $(VENV)/.installed-examples
 	cd demo && PYTHONPATH=.. $(BIN)/python -m examples.flights
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/deployment
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/deployment -m 'not slow'
+
+test-slow: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/deployment -m slow
 
 # The same tests on the lower bounds in setup.cfg. On Linux that torch takes 5 GB of disk;
 # LOWEST_TORCH names another.

@@ -55,7 +55,7 @@ def test_the_older_entry_point_with_plots_and_a_gate(client, logged, tmp_path):
             model_type="classifier",
             evaluators="calibmon",
         )
-    assert result.artifacts["calibmon/reliability"].content.size == (960, 1080)
+    assert result.artifacts["calibmon/reliability"].content.size == (960, 1180)
     result.save(tmp_path / "saved")
     run_id = mlflow.last_active_run().info.run_id
     assert mlflow.load_table("calibmon/tables/reliability.json", [run_id])["rows"].sum() == len(

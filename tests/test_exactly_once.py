@@ -100,6 +100,7 @@ def test_a_batch_is_known_by_its_content(client, monitor):
     assert cli("status").one["batches"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["init", "watch", "labels", "growth", "withdraw"])
 def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
     frame = loans(900, seed=4, shift=1)
@@ -144,6 +145,7 @@ def test_a_kill_after_any_write_is_made_good(client, files, kill, command):
     assert 7 < writes < 99
 
 
+@pytest.mark.slow
 def test_a_killed_acknowledgement_is_whole_or_absent(client, files, kill):
     cli(f"{SAVED} --name known")
     assert cli("watch --batch inbox/day2.csv").status == 3
@@ -159,6 +161,7 @@ def test_a_killed_acknowledgement_is_whole_or_absent(client, files, kill):
     assert [run.data.params["calibmon/note"] for run in runs] == notes and 3 < len(notes) < writes
 
 
+@pytest.mark.slow
 def test_a_kill_after_any_write_of_promote_or_rollback_is_made_good(client, monitor, kill):
     # With an earlier promotion in place, a retry could undo one too many.
     cli("recalibrate")
@@ -186,6 +189,7 @@ def test_a_kill_after_any_write_of_promote_or_rollback_is_made_good(client, moni
         assert [run.info.status for run in runs_of(client, "loans", kind)] == ["FINISHED"] * count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["sqlite:///{}/new.db", "file://{}/mlruns"])
 def test_racing_processes_on_a_new_store_lose_and_double_nothing(
     use_store, files, tmp_path, monkeypatch, store
@@ -234,6 +238,7 @@ def test_racing_processes_with_different_batches_all_get_in(client, files):
     ) == ["1", "2", "3"]
 
 
+@pytest.mark.slow
 def test_racing_deliveries_that_overlap_count_each_row_once(client, files):
     cli(f"{SAVED} --name raced")
     cli("watch --batch inbox/day0.csv")

@@ -24,6 +24,7 @@ def following_advice(command):
     pytest.fail(f"{command} is stuck: {outcome.errors}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_commands_and_deletions_keeps_the_history(client, seed):
     random, labelled, gone = np.random.default_rng(seed), {}, set()
