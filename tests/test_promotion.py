@@ -123,6 +123,7 @@ def test_a_lost_ranking_and_strange_rows_outlast_a_promotion(logged):
     assert kinds(*monitor.watch(batch(5, strange=0))) == ["performance"]
 
 
+@pytest.mark.slow
 def test_what_is_ordinary_stays_known_after_a_promotion(logged):
     random = np.random.default_rng(0)
 

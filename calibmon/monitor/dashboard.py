@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from calibmon.clock import as_text
+from calibmon.errors import TrackingUnavailable
 from calibmon.monitor.replay import PAGE_BATCHES
 from calibmon.monitor.status import status_document
 from calibmon.monitor.timeline import Timeline
@@ -50,12 +51,19 @@ class Dashboard:
         self._is_deferring, self._due = True, 0.0
         try:
             yield
-        finally:
+        except TrackingUnavailable:
             self._is_deferring = False
-            with _never_blocking():
-                event, root = self._ledger.head()[0], self._ledger.root
-                if event and event.run_id not in (self._drawn, self._drawn or root.tag(_DRAWN)):
-                    self._draw(event)
+            raise
+        finally:
+            if self._is_deferring:
+                self._is_deferring = False
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        with _never_blocking():
+            event = self._ledger.head()[0]
+            if event and event.run_id != (self._drawn or self._ledger.root.tag(_DRAWN)):
+                self._draw(event)
 
     def _draw(self, event: Event) -> None:
         start, root = time.monotonic(), self._ledger.root
