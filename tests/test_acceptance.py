@@ -4,6 +4,7 @@ import math
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 from pytest import approx
 from scipy.special import softmax
@@ -127,3 +128,17 @@ def test_a_version_marks_the_accepted_rows_and_a_broken_promise_is_renewed(logge
     assert cli(f"{alarm.next.removeprefix('calibmon ')} --monitor loans").status == 0
     assert "performance" in monitor.promote().mended
     assert error_in(loans(20_000, seed=4, sharpness=1.3)) < 0.1
+
+
+def test_a_matrix_does_not_choose_its_threshold_on_rows_that_it_has_seen(saved, random):
+    def rows(count):
+        labels, logits = multiclass(random, count, classes=12)
+        mixed = logits @ (np.eye(12) + 0.5 * np.roll(np.eye(12), 1, axis=0))
+        return pd.DataFrame(softmax(mixed, axis=1)).add_prefix("p").assign(y=labels)
+
+    reference = rows(3000)
+    monitor = saved(reference=reference, scores=list(reference)[:-1], classes=list(range(12)))
+    made = monitor.recalibrate(method="matrix", max_error=0.25)
+    # The right correction gives the true probabilities, whose error is known at every threshold.
+    true = softmax(random.normal(0, 2, (100_000, 12)), axis=1).max(1)
+    assert 0.15 < 1 - true[true >= made.accept_threshold].mean() < 0.25

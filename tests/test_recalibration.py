@@ -202,13 +202,14 @@ def test_a_calibrated_model_registers_nothing(client, logged):
     assert len(client.search_model_versions()) == 1
 
 
-def test_a_model_that_does_not_repeat_itself_is_not_registered(client):
+def test_a_model_that_is_another_once_loaded_again_is_not_registered(client):
     class Moody(mlflow.pyfunc.PythonModel):
+        def load_context(self, context):
+            (loads := Path("loads")).write_text(loads.read_text() + "x" if loads.exists() else "")
+            self.offset = len(loads.read_text()) / 4
+
         def predict(self, context, model_input, params=None):
-            return expit(
-                (2500 - model_input["income"]) / 100
-                + np.random.default_rng().normal(size=len(model_input))
-            )
+            return expit((2500 - model_input["income"]) / 100 + self.offset)
 
     mlflow.pyfunc.log_model(
         name="m", python_model=Moody(), registered_model_name="m", pip_requirements=["mlflow"]

@@ -8,7 +8,7 @@ from calibmon.alarms.evidence import Evidence
 from calibmon.alarms.history import History
 from calibmon.alarms.inputs import InputHistory
 from calibmon.alarms.judging import Finding, Judge
-from calibmon.alarms.remedies import IN_ONE_GROUP, Remedy
+from calibmon.alarms.remedies import IN_ONE_GROUP, Remedy, recalibrate
 from calibmon.alarms.rules import AlarmRules
 from calibmon.alarms.variation import LEAST_BATCHES
 
@@ -134,6 +134,8 @@ def _described(judge: Judge, found: Finding, since: str) -> tuple[str, Remedy]:
     remedy = told[0][1]
     if found.detector in judge.slices and remedy.action == "recalibrate":
         remedy = IN_ONE_GROUP
+    elif judge.kind == "calibration" and not judge.rules.is_binary:
+        remedy = recalibrate("auto")  # A bias for each class does not shift the top label's odds.
     return f"{finding}; probably since {since}.", remedy
 
 

@@ -69,6 +69,10 @@ class AlarmRules:
         """Return the detector that shows best whether batches differ at all."""
         return self.distributions[0][1]
 
+    @property
+    def is_binary(self) -> bool:
+        return any(own.quantity == "predicted" for _, own in self.distributions)
+
     def detectors(self, kind: Kind) -> Sequence[tuple[Group, Detector]]:
         if kind == "input":  # It has a test of its own, for each column.
             return ()

@@ -234,7 +234,9 @@ def _promising(
     if (max_error := settings.max_error or (earlier.max_error if earlier else None)) is None:
         return None
     newest = table.slice(max(len(table) - (rows.rows_since_breach or len(table)), 0))
-    return promise_for(newest, spec, correction, max_error, rows.scorer.promise)
+    return promise_for(
+        newest, spec, correction, max_error, rows.scorer.promise, rows.course is not None
+    )
 
 
 def _register(
