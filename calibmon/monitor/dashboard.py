@@ -73,7 +73,7 @@ class Dashboard:
             self._drawn = event.run_id
             own = status_document(self._ledger, event.state)
             told = Document(own.title, links={"Dashboard": own.links["Dashboard"]})
-            root.describe_experiment(" ".join(as_markdown(told).split("\n\n")), "**Monitor ")
+            root.describe_experiment(as_markdown(told), "**Monitor ")
         self._due = time.monotonic() + _REST * (time.monotonic() - start)
 
     def _points(self, timeline: Timeline, baseline_id: str, page: Page) -> list[Point]:

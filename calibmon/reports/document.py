@@ -100,7 +100,9 @@ def as_terminal_text(document: Document) -> str:
 
 
 def as_markdown(document: Document) -> str:
-    blocks = [f"**{_escaped(document.title)}**", *_standing_blocks(document)]
+    # The UI folds all but a description's first lines away, so the links stand beside the title.
+    links = [f"[{_escaped(name)}]({url[url.index('#') :]})" for name, url in document.links.items()]
+    blocks = [" · ".join([f"**{_escaped(document.title)}**", *links]), *_standing_blocks(document)]
     blocks += map(_escaped, document.verdict)
     blocks.append("\n".join(f"- {_escaped(line)}" for line in document.numbers))
     for title, table in document.tables.items():
@@ -109,9 +111,6 @@ def as_markdown(document: Document) -> str:
         )
         blocks += [_escaped(title), "\n".join([header, "|---" * table.shape[1] + "|", *rows])]
     blocks += map(_escaped, document.notes)
-    blocks += [
-        f"[{_escaped(name)}]({url[url.index('#') :]})" for name, url in document.links.items()
-    ]
     return "\n\n".join(filter(None, blocks))
 
 

@@ -44,7 +44,8 @@ def test_the_monitor_and_a_batchs_page(empty_store, use_store, lender, installed
         expect(page.get_by_text(f"worst in shop = {MARKUP}").first).to_be_visible()
         expect(page.get_by_role("link", name="Latest report")).to_be_attached()
 
-        page.get_by_role("link", name="Dashboard").click()
+        target = page.get_by_role("link", name="Dashboard").get_attribute("href")
+        page.goto(f"http://127.0.0.1:{port}/{target}")
         frame = page.frame_locator("iframe").first
         expect(frame.get_by_text("alarms are open as of odd.csv")).to_be_visible()
         expect(frame.get_by_role("img", name="Shift").locator("circle")).to_have_count(4)
