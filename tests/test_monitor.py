@@ -112,8 +112,9 @@ def test_history_and_labels_read_pages_and_not_every_event(saved, monkeypatch):
     assert sorted(downloads) == ["baseline.json", "event.json", "page", "page", "page"]
     downloads.clear()
     assert len(Monitor("saved").labels(rows[:30])) == 1
-    # The batch's records are read as they were, and as they are now.
-    assert (downloads.count("rows.parquet"), downloads.count("event.json")) == (2, 1)
+    # The batch's records are read as they were, and as they are now. So are the last event, and
+    # the new one for its copy.
+    assert (downloads.count("rows.parquet"), downloads.count("event.json")) == (2, 2)
 
 
 def march(monitor):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from calibmon.errors import Refused
+from calibmon.errors import Refused, Undefined
 from calibmon.recalibration.decisions import Outcomes
 from calibmon.recalibration.fitting import calibrator_for, fit_or_refuse
 from calibmon.recalibration.gate import least_gain
@@ -18,7 +18,9 @@ from calibmon.recalibration.weighting import FASTEST, NO_DECAY
 from calibmon.serving.correction import Correction, log_softmax
 from calibmon.settings import Settings
 from calibmon.stats.corrected import corrected
+from calibmon.stats.logistic import BACKWARDS, fit_line
 from calibmon.stats.predictions import Predictions
+from calibmon.stats.temperature import event_cells
 
 _JUDGED_PERIODS = 26
 _FEW_ROWS, _FOLDS = 1000, 10
@@ -34,6 +36,7 @@ def trial_forward(history: History, current: Correction, settings: Settings) -> 
     later = history.since(history.course.changed_at or 0)
     if not 0 < later.first < len(history.rows):
         return _trial(history, current, settings)[0]
+    _refuse_backwards(later, current)
     with suppress(Refused):
         trial, _ = _trial(later, current, settings)
         gate = gate_of(trial, history.rows)
@@ -49,6 +52,15 @@ def trial_forward(history: History, current: Correction, settings: Settings) -> 
         if is_proved or any(map(gate.passes, gate.by_method.values())):
             return trial
     return _trial(history, current, settings)[0]
+
+
+def _refuse_backwards(later: History, current: Correction) -> None:
+    """Mixed with the older rows, reversed scores would pass for overconfident ones."""
+    rows = corrected(later.rows.take(slice(later.first, None)), current)
+    with suppress(Undefined):
+        slope = fit_line(event_cells(rows)).slope
+        if slope.value < 0 and slope.excludes(0):
+            raise Refused(f"No correction helps: since the change, {BACKWARDS}.")
 
 
 def _cross_fitted(trial: Trial, later: History, current: Correction, settings: Settings) -> Trial:
