@@ -7,6 +7,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -111,6 +113,18 @@ def dashboard_share(first: int) -> float:
     return sum(spent) / (whole - sum(spent))
 
 
+def measured(first_early: int, spare: int) -> tuple[dict[str, tuple[float, int]], float]:
+    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
+    calibmon.Monitor("long").watch(batch(spare - 1))  # This pays for the imports.
+    return figures(first_early, spare), dashboard_share(spare + HELD_BACK)
+
+
+def apart(*arguments: int) -> tuple[dict[str, tuple[float, int]], float]:
+    """Measure in a process that does not hold all that building the history has left in memory."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(measured, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=2_000)
@@ -123,10 +137,9 @@ def main() -> None:
             name="long", scores="p", target="y", id="id", features="x", reference=batch(0, 5_000)
         )
         add(monitor, range(1, SHORT + 1))
-        short, shares = figures(1, 10**6), [dashboard_share(3 * 10**6)]
+        short, short_share = apart(1, 10**6)
         add(monitor, range(SHORT + 1, given.batches + 1))
-        long = figures(1 + HELD_BACK, 2 * 10**6)
-        shares.append(dashboard_share(4 * 10**6))
+        long, long_share = apart(1 + HELD_BACK, 2 * 10**6)
     print_header("work", f"at {SHORT} batches", f"at {given.batches:,}", "ratio")
     for work in short:
         cells = [
@@ -134,7 +147,7 @@ def main() -> None:
             for took, size in (short[work], long[work])
         ]
         print_row(work, *cells, f"{long[work][0] / short[work][0]:.2f}x")
-    print_row("the dashboard adds to a folder of 30", *(f"{share:.1%}" for share in shares), "")
+    print_row("the dashboard adds to a folder of 30", f"{short_share:.1%}", f"{long_share:.1%}", "")
 
 
 if __name__ == "__main__":
