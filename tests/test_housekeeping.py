@@ -89,7 +89,7 @@ def test_retired_models_and_collected_recalibrations_block_nothing(client, monit
     assert cli("status").status == 0
 
 
-def test_a_moved_folder_and_stores_that_cannot_be_used_are_named(client, saved, tmp_path):
+def test_a_moved_folder_and_a_read_only_database_are_named(client, saved, tmp_path):
     saved().watch(scored(100, seed=2))
     shutil.move("mlruns", "moved")
     outcome = cli("status --monitor saved")
@@ -99,6 +99,10 @@ def test_a_moved_folder_and_stores_that_cannot_be_used_are_named(client, saved, 
     mlflow.set_tracking_uri(f"sqlite:///file:{tmp_path}/mlflow.db?mode=ro&uri=true")
     outcome = cli("watch --monitor saved --batch new.csv")
     assert outcome.status == 2 and "is read-only" in outcome.errors
+
+
+@pytest.mark.skipif(mlflow.__version__.startswith("3.0."), reason="it tries to migrate the store")
+def test_an_old_database_is_refused_with_mlflows_reason(client, tmp_path):
     with sqlite3.connect(shutil.copy("mlflow.db", "old.db")) as database:
         database.execute("UPDATE alembic_version SET version_num = 'cfd24bdc0731'")
     mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/old.db")

@@ -64,7 +64,9 @@ def test_spark(spark, client, logged, tmp_path):
     assert (
         len(client.list_artifacts(runs_of(client, "spark", "rows")[0].info.run_id, "data/rows")) > 1
     )
-    assert cli("recalibrate --monitor spark").one["before"]["rows"] == 17_000
+    here, there = (cli(f"recalibrate --monitor {name}").one for name in ("here", "spark"))
+    assert there["before"]["rows"] == 34_000
+    assert there["temperature"] == approx(here["temperature"])
 
     loans(500, seed=4).to_parquet("big.parquet/part-10.parquet")
     rows[:70].to_parquet("big.parquet/part-11.parquet")
