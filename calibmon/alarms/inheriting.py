@@ -80,7 +80,8 @@ def inherited_rules(
     for kind in KINDS:
         # Signals without labels depend on the correction, but those with labels hardly vary by it.
         sources = [reference] * (kind == "confidence") + [old, held_out]
-        for source in [own for own in sources if kind in own.periods and own.detectors(kind)][:1]:
+        source = next((own for own in sources if kind in own.periods and own.detectors(kind)), None)
+        if source is not None:
             places = _places(source, rules, kind)
             periods[kind] = tuple(
                 replace(own, signals=[_moved(each, places) for each in own.signals])

@@ -70,7 +70,7 @@ def _points(batch: Batch, has_new_rows: bool = True) -> _Points:
 
     MLflow can take no point back, so what depends on labels is charted only once they count.
     """
-    metrics, time = batch.outcome.metrics, batch.watched if batch.time is None else batch.time
+    metrics = batch.outcome.metrics
     has_labels = metrics["labelled_rows"] and batch.outcome.verdict != WAITING.verdict
     names = [
         name
@@ -79,7 +79,7 @@ def _points(batch: Batch, has_new_rows: bool = True) -> _Points:
         and (has_new_rows or batch.withdrawn if name.startswith(_WITHOUT_LABELS) else has_labels)
     ]
     # Of two points at one step, the one with the later timestamp gives the metric its value.
-    time = max(time, 0) + batch.revision
+    time = max(batch.date, 0) + batch.revision
     if batch.withdrawn:
         return time + 1, dict.fromkeys(names, math.nan)
     return time, {name: metrics[name] for name in names}

@@ -30,7 +30,7 @@ def history_table(monitor: OpenMonitor) -> pd.DataFrame:
         [
             (
                 batch.name,
-                batch.watched if batch.time is None else batch.time,
+                batch.date,
                 model.version if (model := models[batch.baseline]) else None,
                 batch.status,
                 batch.outcome.verdict,

@@ -110,9 +110,8 @@ class OpenMonitor:
         if (key := (run_id, settings.device, settings.chunk_rows)) not in self._loaded.models:
             ref = self.baseline(run_id).model
             if ref and registry.is_deleted(self.client, ref):
-                cure = "calibmon init --replace --model URI --reference FILE"
-                if self.baseline(run_id).promotion is not None:
-                    cure = f"calibmon rollback, or {cure}"
+                afresh = "calibmon init --replace --model URI --reference FILE"
+                cure = self.baseline(run_id).way_out(afresh)
                 raise CalibmonError(f"The monitor's model {ref} has been deleted. To go on: {cure}")
             model = models.load_same(self.client, ref) if ref else None
             scorer = scorer_for(model, settings)

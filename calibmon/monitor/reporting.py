@@ -57,8 +57,8 @@ def report(
     head, (first, stop) = monitor.head(), _bounds(since, until)
     with timeline_of(monitor.ledger, head) as timeline:
         counted = [batch for batch in timeline.batches() if not batch.withdrawn]
-    if not (batches := [batch for batch in counted if first <= _date_of(batch) < stop]):
-        ends = [as_text(_date_of(batch)) for batch in counted[:1] + counted[-1:]]
+    if not (batches := [batch for batch in counted if first <= batch.date < stop]):
+        ends = [as_text(batch.date) for batch in counted[:1] + counted[-1:]]
         span = f" Its batches are from {' to '.join(ends)}." if ends else " Watch one first."
         raise CalibmonError(f"The monitor has no batch in that period.{span}")
     points = [
@@ -75,7 +75,7 @@ def report(
         (own.watched for own in counted if own.sort_key < batches[0].sort_key), default=0
     )
     actions = [own for own in head.state.log if preceding <= own.time <= following]
-    dates = _date_of(batches[0]), _date_of(last)
+    dates = batches[0].date, last.date
     document = describe_period(monitor.ledger.name, dates, points, pooled, baseline, alarms)
     method = method_of(pooled, baseline, len(batches) - pooled_batches, __version__, now())
     pictures = reliability_pictures(pooled, baseline.reference) if pooled else {}
@@ -95,10 +95,6 @@ def _bounds(since: str | None, until: str | None) -> tuple[float, float]:
     if first >= stop:
         raise CalibmonError("`since` is after `until`. Swap them.")
     return first, stop
-
-
-def _date_of(batch: Batch) -> int:
-    return batch.watched if batch.time is None else batch.time
 
 
 def _pooled(monitor: OpenMonitor, batches: Sequence[Batch]) -> tuple[Report | None, int]:

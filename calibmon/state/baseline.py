@@ -54,6 +54,10 @@ class Baseline:
     slice_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
     has_input_profile: bool = False
 
+    def way_out(self, afresh: str) -> str:
+        """Name the commands that leave this baseline behind. `afresh` makes a new one."""
+        return afresh if self.promotion is None else f"calibmon rollback, or {afresh}"
+
 
 @dataclass(frozen=True)
 class LoadedBaseline:

@@ -104,6 +104,11 @@ class Batch:
         return self.order, self.position
 
     @property
+    def date(self) -> int:
+        """Return its own time or, without one, when it was watched."""
+        return self.watched if self.time is None else self.time
+
+    @property
     def status(self) -> str:
         return "withdrawn" if self.withdrawn else "alarm" if self.alarms else "ok"
 

@@ -68,9 +68,7 @@ class MonitorFiles:
     def loaded_baseline(self, run_id: str) -> LoadedBaseline:
         with unless_gone():
             return self._loaded_baseline(run_id)
-        cure = "calibmon init --replace --reference FILE"
-        if self.baseline(run_id).promotion is not None:
-            cure = f"calibmon rollback, or {cure}"
+        cure = self.baseline(run_id).way_out("calibmon init --replace --reference FILE")
         raise CalibmonError(
             f"The run with the monitor's reference rows has been deleted for good. To go on: {cure}"
         )
@@ -113,13 +111,13 @@ class MonitorFiles:
 
     def derived(self, file: FileRef, name: str, make: Callable[[], str]) -> str:
         """Return a text that is made from a stored file, which is kept in the user's cache."""
-        path = self._cache_folder / "-".join([file.run_id, *file.path.split("/"), name])
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                (draft := Path(folder, name)).write_text(make(), encoding="utf-8")
-                draft.replace(path)
-        path.touch()
-        return path.read_text(encoding="utf-8")
+
+        def write(draft: Path) -> Path:
+            (path := draft / name).write_text(make(), encoding="utf-8")
+            return path
+
+        path = self._cache_folder / f"{_flat_name(file)}-{name}"
+        return _made_once(path, write).read_text(encoding="utf-8")
 
     @contextmanager
     def drafting(self, folder: Path) -> Iterator[None]:
@@ -147,12 +145,8 @@ class MonitorFiles:
     def _kept(self, file: FileRef, folder: Path) -> Path:
         if path := self._in_place(file):
             return path
-        path = folder / "-".join([file.run_id, *file.path.split("/")])
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=folder) as draft:
-                self._root.sibling(file.run_id).download(file.path, Path(draft)).replace(path)
-        path.touch()
-        return path
+        download = partial(self._root.sibling(file.run_id).download, file.path)
+        return _made_once(folder / _flat_name(file), download)
 
     @cached_property
     def _root_folder(self) -> Path | None:
@@ -170,6 +164,19 @@ class MonitorFiles:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _remove_unused(folder)
         return folder if os.access(folder, os.W_OK) else Path(self._private_folder.name)
+
+
+def _flat_name(file: FileRef) -> str:
+    return "-".join([file.run_id, *file.path.split("/")])
+
+
+def _made_once(path: Path, make: Callable[[Path], Path]) -> Path:
+    """Have a missing file made in a folder aside, so that no process sees half of it."""
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+            make(Path(draft)).replace(path)
+    path.touch()
+    return path
 
 
 def _remove_unused(folder: Path) -> None:
