@@ -90,7 +90,7 @@ def on_log_odds(report: Report) -> Figure:
     drawn = true.clip(*ends)
     beyond = np.sign(true - drawn)[:2]
     within = ~beyond.any(0)
-    label = f"{len(table)} bins of equal size, 95% intervals"
+    label = f"{len(table)} equal bins, 95% intervals"
     _draw_points(axes, drawn[:, within], label)
     for index, direction in enumerate(np.unique(beyond[:, ~within], axis=1).T):
         # A triangle points up unless it is turned.
